@@ -1,0 +1,1 @@
+"""Blocks of columns, and the forms that their values take."""

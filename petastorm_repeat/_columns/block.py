@@ -1,0 +1,107 @@
+"""A block: some rows, held as columns."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+# An Arrow array (chunked or not), or a NumPy array whose first axis is the rows. Cells that cannot be
+# stacked (nulls, unequal shapes, Python objects) make a one-dimensional NumPy array of objects.
+Column: TypeAlias = Any
+
+
+class CellError(Exception):
+    """One cell cannot be converted. The engine adds the file and the stored row, then raises `kind`."""
+
+    def __init__(self, column: str, row: int | None, problem: str, kind: type[Exception] = ValueError):
+        super().__init__(column, row, problem, kind)
+        self.column, self.row, self.problem, self.kind = column, row, problem, kind
+
+    def __str__(self) -> str:
+        return f"Column {self.column!r}: {self.problem}"
+
+
+@dataclass(frozen=True)
+class Block:
+    columns: Mapping[str, Column]
+    num_rows: int
+
+    @classmethod
+    def from_table(cls, table: pa.Table) -> Block:
+        return cls(dict(zip(table.column_names, table.columns, strict=True)), table.num_rows)
+
+    @classmethod
+    def concat(cls, blocks: Sequence[Block]) -> Block:
+        filled = [block for block in blocks if block.num_rows] or blocks[:1]
+        if len(filled) == 1:
+            return filled[0]
+        columns = {name: _concat([block.columns[name] for block in filled]) for name in filled[0].columns}
+        return cls(columns, sum(block.num_rows for block in filled))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(map(_nbytes, self.columns.values()))
+
+    def slice(self, start: int, stop: int | None = None) -> Block:
+        stop = self.num_rows if stop is None else min(stop, self.num_rows)
+        start = min(start, stop)
+        if stop - start == self.num_rows:
+            return self
+        return Block({name: column[start:stop] for name, column in self.columns.items()}, stop - start)
+
+    def take(self, rows: np.ndarray) -> Block:
+        return self.take_each([rows])[0]
+
+    def take_each(self, selections: Sequence[np.ndarray]) -> list[Block]:
+        """Gather several selections, joining each column's chunks only once and while they are in cache."""
+        arrow_selections = [pa.array(rows) for rows in selections]
+        gathered: list[dict[str, Column]] = [{} for _ in selections]
+        for name, column in self.columns.items():
+            whole = contiguous(column)
+            for columns, rows, arrow_rows in zip(gathered, selections, arrow_selections, strict=True):
+                is_numpy = isinstance(whole, np.ndarray)
+                columns[name] = whole[rows] if is_numpy else pc.take(whole, arrow_rows, boundscheck=False)
+        return [Block(columns, len(rows)) for columns, rows in zip(gathered, selections, strict=True)]
+
+    def select(self, names: Iterable[str]) -> Block:
+        return Block({name: self.columns[name] for name in names}, self.num_rows)
+
+    def with_columns(self, columns: Mapping[str, Column]) -> Block:
+        return Block({**self.columns, **columns}, self.num_rows)
+
+
+def contiguous(column: Column) -> Column:
+    """The column in one piece: never a ChunkedArray."""
+    if not isinstance(column, pa.ChunkedArray):
+        return column
+    if column.num_chunks == 0:
+        return pa.nulls(0, column.type)
+    return column.chunk(0) if column.num_chunks == 1 else pa.concat_arrays(column.chunks)
+
+
+def object_column(cells: Sequence[Any] | np.ndarray) -> np.ndarray:
+    """One object for each cell, even where NumPy could have stacked them."""
+    return np.fromiter(cells, dtype=object, count=len(cells))
+
+
+def _concat(parts: list[Column]) -> Column:
+    if not isinstance(parts[0], np.ndarray):
+        chunks = [chunk for part in parts for chunk in getattr(part, "chunks", [part])]
+        return pa.chunked_array(chunks, parts[0].type)
+    if len({(part.shape[1:], part.dtype.kind) for part in parts}) > 1:
+        parts = [object_column(part) for part in parts]
+    return np.concatenate(parts)
+
+
+def _nbytes(column: Column) -> int:
+    if isinstance(column, np.ndarray) and column.dtype == object and column.size:
+        # An estimate from a few cells: it only sizes the read-ahead.
+        sample = column.flat[:: max(1, column.size // 8)]
+        sizes = [len(c) if isinstance(c, bytes | str) else getattr(c, "nbytes", 8) for c in sample]
+        return column.size * (64 + sum(sizes) // len(sizes))
+    return column.nbytes

@@ -1,0 +1,1 @@
+"""Reads, filters, mixes, decodes and transforms blocks ahead of the consumer. Knows no framework."""

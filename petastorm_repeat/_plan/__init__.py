@@ -1,0 +1,1 @@
+"""The order of an epoch, as a pure function of row counts. Does no I/O."""

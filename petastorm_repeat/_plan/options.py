@@ -1,0 +1,28 @@
+"""What, beside the row counts, the seed and the epoch, fixes an order."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Shuffle:
+    row_groups: bool = True
+    rows: bool = False
+    slices: int = 1  # shuffle_row_drop_partitions
+    buffer_size: int = 0
+    shift_ratio: float = 0.0
+
+    @property
+    def mixes_groups(self) -> bool:
+        return self.buffer_size > 1
+
+    @property
+    def is_random(self) -> bool:
+        return self.row_groups or self.rows or self.mixes_groups
+
+
+@dataclass(frozen=True)
+class Shard:
+    index: int = 0
+    count: int = 1
+    remainder: str = "keep"
+    each_epoch: bool = False

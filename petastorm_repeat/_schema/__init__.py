@@ -1,0 +1,1 @@
+"""Schemas, codecs and their stored forms."""

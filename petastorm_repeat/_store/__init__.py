@@ -1,0 +1,1 @@
+"""From a URL to a sorted manifest of row groups. Knows nothing of epochs."""

@@ -1,0 +1,73 @@
+import importlib.util
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+ROOT = Path(__file__).parent.parent
+IS_LEGACY = importlib.util.find_spec("petastorm") is not None
+
+os.environ.update(
+    SPARK_LOCAL_IP="127.0.0.1",
+    AWS_EC2_METADATA_DISABLED="true",
+    NO_GCE_CHECK="true",
+    HF_DATASETS_OFFLINE="1",
+    HF_HUB_OFFLINE="1",
+    PYSPARK_PYTHON=sys.executable,
+    TF_CPP_MIN_LOG_LEVEL="3",
+    TF_ENABLE_ONEDNN_OPTS="0",
+    PYTHONPATH=str(ROOT),
+)
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(config, items):
+    def belongs_here(item):
+        needs_petastorm = item.get_closest_marker("legacy") is not None
+        return (needs_petastorm or item.get_closest_marker("both")) if IS_LEGACY else not needs_petastorm
+
+    config.hook.pytest_deselected(items=[item for item in items if not belongs_here(item)])
+    items[:] = filter(belongs_here, items)
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    folder = ROOT.parent / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("the public test files are not beside the checkout, in ../shared/data")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def legacy_python():
+    """The interpreter of the environment in which Petastorm itself runs."""
+    python = ROOT / ".venv" / "legacy" / "bin" / "python"
+    if not python.exists():
+        pytest.skip("the legacy environment is not set up; scripts/test does that")
+    return str(python)
+
+
+@pytest.fixture(scope="session")
+def spark(tmp_path_factory):
+    if shutil.which("java") is None and "JAVA_HOME" not in os.environ:
+        pytest.fail("Spark needs Java 17: apt-get install openjdk-17-jre-headless, or brew install openjdk@17")
+    from pyspark.sql import SparkSession
+
+    session = (
+        SparkSession.builder.master("local[2]")
+        .config("spark.ui.enabled", "false")
+        .config("spark.ui.showConsoleProgress", "false")
+        .config("spark.driver.host", "127.0.0.1")
+        .config("spark.sql.shuffle.partitions", "2")
+        .config("spark.sql.warehouse.dir", str(tmp_path_factory.mktemp("warehouse")))
+        .getOrCreate()
+    )
+    yield session
+    session.stop()
