@@ -1,0 +1,24 @@
+"""What a reader asks of a cache."""
+
+import abc
+from collections.abc import Callable
+from typing import Any
+
+
+class CacheBase(abc.ABC):
+    """Keeps row groups as they were read, before any predicate, transform or shuffle.
+
+    A reader calls `get` from several threads. Its keys are strings that change with the file and the
+    columns, and its values are `pyarrow.Table`s, which it never modifies.
+    """
+
+    @abc.abstractmethod
+    def get(self, key: str, fill_cache_func: Callable[[], Any]) -> Any:
+        """The value kept under `key`, or else `fill_cache_func()`, which may then be kept."""
+
+
+class NullCache(CacheBase):
+    """Keeps nothing."""
+
+    def get(self, key: str, fill_cache_func: Callable[[], Any]) -> Any:
+        return fill_cache_func()

@@ -1,0 +1,208 @@
+"""Windows of consecutive rows."""
+
+from __future__ import annotations
+
+import copy
+import datetime
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from petastorm_repeat._schema.unischema import Unischema, UnischemaField, match_unischema_fields
+
+
+class NGram:
+    """Given as a row reader's `schema_fields`, makes each sample a window of consecutive rows.
+
+    `fields` maps each step of the window to the fields, or patterns of names, wanted from that row. A
+    sample is a dict from every step, least to greatest, to a namedtuple. A window is kept when no two
+    neighbours' `timestamp_field` values differ by more than `delta_threshold`; with
+    `timestamp_overlap=False` it must also begin after the last kept window ended.
+
+    Windows are formed after the predicate and the transform and before any shuffle. They never span two
+    row groups, each of which must be stored in order of time.
+    """
+
+    def __init__(
+        self,
+        fields: Mapping[int, Sequence[UnischemaField | str]],
+        delta_threshold: Any,
+        timestamp_field: UnischemaField | str,
+        timestamp_overlap: bool = True,
+    ) -> None:
+        _check_steps(fields)
+        if not isinstance(delta_threshold, numbers.Number | datetime.timedelta):
+            raise ValueError(f"delta_threshold must be a number or a timedelta, but got {delta_threshold!r}.")
+        if not isinstance(timestamp_field, UnischemaField | str):
+            raise ValueError(f"timestamp_field must be a field or its name, but got {timestamp_field!r}.")
+        if not isinstance(timestamp_overlap, bool | np.bool_):
+            raise ValueError(f"timestamp_overlap must be True or False, but got {timestamp_overlap!r}.")
+        self._fields: dict[int, list[Any]] = {int(step): list(wanted) for step, wanted in fields.items()}
+        self._delta_threshold = delta_threshold
+        self._timestamp_field = timestamp_field
+        self.timestamp_overlap = bool(timestamp_overlap)
+
+    @property
+    def length(self) -> int:
+        """The number of rows in a window, steps with no fields included."""
+        return max(self._fields) - min(self._fields) + 1
+
+    @property
+    def fields(self) -> dict[int, list[Any]]:
+        return self._fields
+
+    @property
+    def delta_threshold(self) -> Any:
+        return self._delta_threshold
+
+    def resolve_regex_field_names(self, schema: Unischema) -> None:
+        """Replace the patterns with `schema`'s fields, in place. A reader does this to a copy."""
+        matches = self.convert_fields(schema, [self._timestamp_field])
+        if len(matches) != 1:
+            raise ValueError(
+                f"timestamp_field must match exactly one field, but {self._timestamp_field!r} matches "
+                f"{[field.name for field in matches]} of {list(schema.fields)}."
+            )
+        self._fields = {step: self.convert_fields(schema, wanted) for step, wanted in self._fields.items()}
+        self._timestamp_field = matches[0]
+
+    def convert_fields(self, unischema: Unischema, field_list: Iterable[Any]) -> list[UnischemaField]:
+        """The field objects in `field_list`, then the fields that its patterns match, each once."""
+        wanted = list(field_list)
+        if not all(isinstance(field, UnischemaField | str) for field in wanted):
+            raise ValueError(f"An NGram takes fields and patterns of names, but got {wanted!r}.")
+        names = [field for field in wanted if isinstance(field, str)]
+        patterns = [name for name in names if name not in unischema.fields]
+        matched = {*names, *(field.name for field in match_unischema_fields(unischema, patterns))}
+        found = [field for field in wanted if not isinstance(field, str)]
+        found += [field for name, field in unischema.fields.items() if name in matched]
+        return list({field.name: field for field in found}.values())
+
+    def get_field_names_at_timestep(self, timestep: int) -> list[str]:
+        return [_name(field) for field in self._fields.get(timestep, [])]
+
+    def get_schema_at_timestep(self, schema: Unischema, timestep: int) -> Unischema:
+        """The view of `schema`, in its own order, that the row at this step has."""
+        names = self.get_field_names_at_timestep(timestep)
+        return schema.create_schema_view([field for name, field in schema.fields.items() if name in names])
+
+    def get_field_names_at_all_timesteps(self) -> list[Any]:
+        """The fields (not their names) of all steps, each once."""
+        return list({_name(field): field for wanted in self._fields.values() for field in wanted}.values())
+
+    def form_ngram(self, data: Sequence[Mapping[str, Any]], schema: Unischema) -> list[dict[int, Any]]:
+        """The windows in a list of rows. Each maps its steps to dicts of values."""
+        ngram = resolved(self, schema)
+        first = min(self._fields)
+        names = {step: ngram.get_field_names_at_timestep(step) for step in range(first, first + self.length)}
+        timestamps = np.array([row[timestamp_name(ngram)] for row in data])
+        return [
+            {
+                step: {name: value for name, value in data[start + step - first].items() if name in wanted}
+                for step, wanted in names.items()
+            }
+            for start in window_starts(ngram, timestamps).tolist()
+        ]
+
+    def make_namedtuple(self, schema: Unischema, ngram_as_dicts: Mapping[int, Any]) -> dict[int, Any]:
+        """One of `form_ngram`'s windows, with namedtuples in place of dicts."""
+        return {
+            step: self.get_schema_at_timestep(schema, step).make_namedtuple(**values)
+            for step, values in ngram_as_dicts.items()
+        }
+
+    def __eq__(self, other: object) -> bool:
+        """Equal when their samples have the same fields at the same steps."""
+        if not isinstance(other, NGram):
+            return NotImplemented
+        mine, theirs = ({step: set(each) for step, each in ngram.fields.items()} for ngram in (self, other))
+        return mine == theirs
+
+    def __repr__(self) -> str:
+        steps = {step: self.get_field_names_at_timestep(step) for step in sorted(self._fields)}
+        return (
+            f"NGram({steps}, {self._delta_threshold!r}, {timestamp_name(self)!r}, {self.timestamp_overlap})"
+        )
+
+
+def resolved(ngram: NGram, schema: Unischema) -> NGram:
+    """A copy that holds `schema`'s fields in place of patterns."""
+    duplicate = copy.copy(ngram)
+    duplicate.resolve_regex_field_names(schema)
+    return duplicate
+
+
+def timestamp_name(ngram: NGram) -> str:
+    return _name(ngram._timestamp_field)
+
+
+def window_starts(ngram: NGram, timestamps: np.ndarray) -> np.ndarray:
+    """The first row of each window that is kept, among the rows of one row group."""
+    steps = ngram.length - 1
+    if len(timestamps) <= steps:
+        return np.zeros(0, np.int64)
+    times = _checked_times(ngram, timestamps)
+    breaks_before = np.concatenate([[0], np.cumsum(_too_far_apart(times, ngram.delta_threshold))])
+    starts = np.flatnonzero(breaks_before[steps:] == breaks_before[: len(times) - steps])
+    if ngram.timestamp_overlap:
+        return starts
+    kept: list[int] = []
+    for start in starts.tolist():
+        if not kept or times[start] > times[kept[-1] + steps]:
+            kept.append(start)
+    return np.array(kept, np.int64)
+
+
+def _checked_times(ngram: NGram, timestamps: np.ndarray) -> np.ndarray:
+    name, times = timestamp_name(ngram), np.asarray(timestamps)
+    has_none = times.dtype == object and any(time is None for time in times)
+    if np.ma.is_masked(timestamps) or has_none or (times != times).any():
+        raise ValueError(
+            f"An NGram's timestamps cannot be null or NaN, but column {name!r} has some. "
+            "Leave those rows out with a predicate or filters."
+        )
+    if times.dtype == object and isinstance(times[0], datetime.date | np.generic):
+        times = np.array([np.datetime64(t) if isinstance(t, datetime.date) else t for t in times])
+    if times.ndim != 1 or times.dtype.kind not in "iufmMO" or isinstance(times[0], str | bytes):
+        raise ValueError(f"An NGram's timestamps must be numbers or times, but {name!r} holds {times[0]!r}.")
+    falls = np.flatnonzero(times[1:] < times[:-1])
+    if ngram.length > 1 and falls.size:
+        raise NotImplementedError(
+            f"An NGram needs each row group sorted by {name!r}, but {times[falls[0] + 1]} follows "
+            f"{times[falls[0]]}. Sort the rows when you write them."
+        )
+    return times
+
+
+def _too_far_apart(times: np.ndarray, threshold: Any) -> np.ndarray:
+    if times.dtype.kind == "i":
+        times = times.astype(np.uint64)  # The gaps of a rising series then cannot overflow.
+    gaps = times[1:] - times[:-1]
+    if gaps.dtype.kind == "m" and isinstance(threshold, datetime.timedelta):
+        threshold = np.timedelta64(threshold)
+    elif gaps.dtype.kind == "m" and not isinstance(threshold, np.timedelta64):
+        # A bare number counts days for dates and microseconds for times, whatever unit is stored.
+        gaps = gaps / np.timedelta64(1, "D" if np.datetime_data(gaps.dtype)[0] == "D" else "us")
+    return gaps > threshold
+
+
+def _name(field: Any) -> str:
+    return field if isinstance(field, str) else field.name
+
+
+def _check_steps(fields: Any) -> None:
+    def is_step(step: Any, wanted: Any) -> bool:
+        is_list = isinstance(wanted, list | tuple) and not isinstance(wanted, UnischemaField)
+        return (
+            isinstance(step, numbers.Integral)
+            and is_list
+            and all(isinstance(field, UnischemaField | str) for field in wanted)
+        )
+
+    if not isinstance(fields, Mapping) or not fields or not all(is_step(*item) for item in fields.items()):
+        raise ValueError(
+            "An NGram's fields must map integer steps to lists of fields or patterns, such as "
+            f"{{0: ['x'], 1: ['x', 'label']}}, but got {fields!r}."
+        )

@@ -1,0 +1,10 @@
+"""Selectors choose whole row groups from a dataset's stored indexes."""
+
+from petastorm_repeat._engine.selectors import (
+    IntersectIndexSelector,
+    RowGroupSelectorBase,
+    SingleIndexSelector,
+    UnionIndexSelector,
+)
+
+__all__ = ["IntersectIndexSelector", "RowGroupSelectorBase", "SingleIndexSelector", "UnionIndexSelector"]
