@@ -1,0 +1,164 @@
+"""Codecs: how a field's values become cells of a Parquet column, and back."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from petastorm_repeat._schema.arrays import decode_npy, decode_npz, encode_npy, encode_npz
+from petastorm_repeat._schema.field import UnischemaField
+from petastorm_repeat._schema.images import decode_image, encode_image
+from petastorm_repeat._schema.scalars import decode_scalar, encode_scalar
+from petastorm_repeat._schema.spark_types import SparkType
+
+__all__ = [
+    "CompressedImageCodec",
+    "CompressedNdarrayCodec",
+    "DataframeColumnCodec",
+    "NdarrayCodec",
+    "ScalarCodec",
+    "check_shape",
+    "decode_image",
+]
+
+
+class DataframeColumnCodec:
+    """The base of all codecs. A subclass must be passed to `register_codec` to be stored or loaded."""
+
+    def encode(self, unischema_field: UnischemaField, value: Any) -> Any:
+        """The cell that stores `value`."""
+        raise NotImplementedError(f"{type(self).__name__} must define encode().")
+
+    def decode(self, unischema_field: UnischemaField, value: Any) -> Any:
+        """The value that the cell stores."""
+        raise NotImplementedError(f"{type(self).__name__} must define decode().")
+
+    def spark_dtype(self) -> Any:
+        """The cells' pyspark type. A subclass may return a name such as 'binary', and need no pyspark."""
+        raise NotImplementedError(f"{type(self).__name__} must define spark_dtype().")
+
+    def _stored_type(self) -> SparkType:
+        return SparkType.of(self.spark_dtype())
+
+    def __str__(self) -> str:
+        return f"{type(self).__name__}()"
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+class _BuiltInCodec(DataframeColumnCodec):
+    _type = SparkType("BinaryType")
+
+    def spark_dtype(self) -> Any:
+        return self._type.to_pyspark()
+
+    def _stored_type(self) -> SparkType:
+        is_overridden = type(self).spark_dtype is not _BuiltInCodec.spark_dtype
+        return super()._stored_type() if is_overridden else self._type
+
+
+class NdarrayCodec(_BuiltInCodec):
+    """Stores an array exactly, as `.npy` bytes. Arrays of Python objects are refused."""
+
+    def encode(self, unischema_field: UnischemaField, value: Any) -> bytearray:
+        return encode_npy(_checked_array(unischema_field, value))
+
+    def decode(self, unischema_field: UnischemaField, value: Any) -> np.ndarray:
+        return decode_npy(value)
+
+
+class CompressedNdarrayCodec(_BuiltInCodec):
+    """Stores an array exactly, as a compressed `.npz` archive."""
+
+    def encode(self, unischema_field: UnischemaField, value: Any) -> bytearray:
+        return encode_npz(_checked_array(unischema_field, value))
+
+    def decode(self, unischema_field: UnischemaField, value: Any) -> np.ndarray:
+        return decode_npz(value)
+
+
+class CompressedImageCodec(_BuiltInCodec):
+    """Stores a grey `(H, W)`, RGB `(H, W, 3)` or RGBA `(H, W, 4)` array as an image file.
+
+    `quality` applies to JPEG. A type or a channel that the format cannot hold is refused, never clipped.
+    """
+
+    def __init__(self, image_codec: str = "png", quality: int = 80):
+        self._image_codec = "." + image_codec.removeprefix(".")
+        self._quality = quality
+
+    @property
+    def image_codec(self) -> str:
+        return self._image_codec[1:]
+
+    def encode(self, unischema_field: UnischemaField, value: Any) -> bytearray:
+        image = _checked_array(unischema_field, value)
+        try:
+            return encode_image(image, self._image_codec, self._quality)
+        except ValueError as error:
+            raise ValueError(f"Field {unischema_field.name!r}: {error}.") from None
+
+    def decode(self, unischema_field: UnischemaField, value: Any) -> np.ndarray:
+        image = decode_image(value)
+        has_channel_axis = getattr(unischema_field, "shape", ())[2:] == (1,)
+        return image[..., np.newaxis] if has_channel_axis and image.ndim == 2 else image
+
+    def __str__(self) -> str:
+        return f"{type(self).__name__}({self.image_codec!r}, {self._quality})"
+
+
+class ScalarCodec(_BuiltInCodec):
+    """Stores single values in a column of the given Spark type.
+
+    `spark_type` is a pyspark type such as `IntegerType()`, or its name in Spark SQL, which needs no pyspark:
+    'tinyint', 'smallint', 'int', 'bigint', 'float', 'double', 'boolean', 'string', 'binary', 'date',
+    'timestamp', 'timestamp_ntz' or 'decimal(10,2)'. An integer column refuses what it cannot hold exactly.
+    """
+
+    def __init__(self, spark_type: Any):
+        self._type = SparkType.of(spark_type)
+
+    @property
+    def _spark_type(self) -> Any:
+        return self._type.to_pyspark()
+
+    def encode(self, unischema_field: UnischemaField, value: Any) -> Any:
+        cell = encode_scalar(unischema_field.name, self._type.to_arrow(), value)
+        if unischema_field.shape:
+            raise ValueError(
+                f"ScalarCodec needs the shape (), but field {unischema_field.name!r} has "
+                f"{unischema_field.shape}. Use NdarrayCodec() for arrays."
+            )
+        return cell
+
+    def decode(self, unischema_field: UnischemaField, value: Any) -> Any:
+        return decode_scalar(unischema_field.numpy_dtype, value)
+
+    def __str__(self) -> str:
+        return f"{type(self).__name__}({self._type.name}())"
+
+
+def check_shape(field: UnischemaField, shape: tuple[int, ...]) -> None:
+    pairs = zip(field.shape, shape, strict=False)
+    if len(shape) != len(field.shape) or any(wanted not in (None, size) for wanted, size in pairs):
+        raise ValueError(
+            f"Field {field.name!r} has the shape {field.shape}, but got {shape}. "
+            "Declare a size that varies as None."
+        )
+
+
+def _checked_array(field: UnischemaField, value: Any) -> np.ndarray:
+    if not isinstance(value, np.ndarray):
+        raise ValueError(f"Field {field.name!r} needs a NumPy array, but got a {type(value).__name__}.")
+    if value.dtype.hasobject:
+        raise ValueError(f"Field {field.name!r} cannot store Python objects. Use a numeric or string array.")
+    # Comparing dtypes too lets C's `long long` pass as int64.
+    if value.dtype.type is not field.numpy_dtype and value.dtype != field.numpy_dtype:
+        raise ValueError(
+            f"Field {field.name!r} has the type {np.dtype(field.numpy_dtype).name}, but got {value.dtype}. "
+            "Convert the array with astype()."
+        )
+    check_shape(field, value.shape)
+    return value

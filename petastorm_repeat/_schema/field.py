@@ -1,0 +1,70 @@
+"""The description of one column."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class _Field(NamedTuple):
+    name: str
+    numpy_dtype: Any
+    shape: tuple[int | None, ...]
+    codec: Any = None
+    nullable: bool = False
+
+
+class UnischemaField(_Field):
+    """One column: its name, the type and shape of a decoded value, its codec, and whether it may be null.
+
+    `numpy_dtype` is a NumPy scalar class or `decimal.Decimal`; a `numpy.dtype` or a built-in type stands
+    for its scalar class. In `shape`, None or -1 is a dimension that varies. Two fields are equal when
+    everything but their codecs is.
+    """
+
+    __slots__ = ()
+
+    def __new__(
+        cls, name: str, numpy_dtype: Any, shape: Any, codec: Any = None, nullable: bool = False
+    ) -> UnischemaField:
+        if not isinstance(name, str):
+            raise ValueError(f"A field's name must be a string, but got {name!r}.")
+        return super().__new__(cls, name, _scalar_class(numpy_dtype), _shape(name, shape), codec, nullable)
+
+    def __eq__(self, other: object) -> bool:
+        return _identity(self) == _identity(other) if is_field(other) else NotImplemented
+
+    def __ne__(self, other: object) -> bool:
+        return _identity(self) != _identity(other) if is_field(other) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(_identity(self))
+
+
+def is_field(value: Any) -> bool:
+    """True for Petastorm's own fields too, which a program may still hold."""
+    return isinstance(value, tuple) and getattr(value, "_fields", None) == _Field._fields
+
+
+def _identity(field: Any) -> tuple[Any, ...]:
+    return field.name, field.numpy_dtype, field.shape, field.nullable
+
+
+def _scalar_class(dtype: Any) -> Any:
+    is_builtin = any(dtype is builtin for builtin in (bool, int, float, complex, str, bytes, object))
+    return np.dtype(dtype).type if is_builtin or isinstance(dtype, np.dtype | str) else dtype
+
+
+def _shape(name: str, shape: Any) -> tuple[int | None, ...]:
+    if shape is None:
+        return ()
+    sizes = tuple(shape) if isinstance(shape, Iterable) else (shape,)
+    if not all(size is None or (isinstance(size, numbers.Integral) and int(size) >= -1) for size in sizes):
+        raise ValueError(
+            f"The shape of field {name!r} must be a tuple of sizes, with None for a size that varies, "
+            f"but got {shape!r}."
+        )
+    return tuple(None if size is None or size == -1 else int(size) for size in sizes)

@@ -1,0 +1,73 @@
+"""A user's transform, and the schema of its result."""
+
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from petastorm_repeat._schema.unischema import Unischema, UnischemaField, is_field
+
+
+def edit_field(name: str, numpy_dtype: Any, shape: Any, nullable: bool = False) -> tuple[str, Any, Any, bool]:
+    """One entry of `TransformSpec.edit_fields`."""
+    return name, numpy_dtype, shape, nullable
+
+
+class TransformSpec:
+    """A function that a reader applies in its workers, and how it changes the schema.
+
+    Args:
+        func: Takes and returns a dict for each row (`make_reader`), or a pandas DataFrame for each row
+            group (`make_batch_reader`). None only removes or selects fields.
+        edit_fields: `(name, numpy_dtype, shape, nullable)` for each field that `func` adds or changes.
+        removed_fields: Names that `func` still sees, but the reader does not deliver.
+        selected_fields: The only names to deliver, in this order. Not together with `removed_fields`.
+    """
+
+    def __init__(
+        self,
+        func: Callable[[Any], Any] | None = None,
+        edit_fields: Iterable[Any] | None = None,
+        removed_fields: Iterable[str] | None = None,
+        selected_fields: Iterable[str] | None = None,
+    ):
+        if func is not None and not callable(func):
+            raise ValueError(f"func must be a function or None, but got {func!r}.")
+        if removed_fields is not None and selected_fields is not None:
+            raise ValueError("Give removed_fields or selected_fields, but not both.")
+        self.func = func
+        self.edit_fields = [] if edit_fields is None else list(edit_fields)
+        self.removed_fields = [] if removed_fields is None else _names(removed_fields)
+        self.selected_fields = None if selected_fields is None else _names(selected_fields)
+
+
+def transform_schema(schema: Unischema, transform_spec: TransformSpec) -> Unischema:
+    """The schema after the transform: untouched fields, then edited ones, or `selected_fields` in order."""
+    edited = [_edited_field(entry) for entry in transform_spec.edit_fields]
+    _warn_of_unknown("removed_fields", transform_spec.removed_fields, schema.fields)
+    gone = {*transform_spec.removed_fields, *(field.name for field in edited)}
+    fields = [field for field in schema.fields.values() if field.name not in gone] + edited
+    if transform_spec.selected_fields is not None:
+        by_name = {field.name: field for field in fields}
+        _warn_of_unknown("selected_fields", transform_spec.selected_fields, by_name)
+        fields = [by_name[name] for name in dict.fromkeys(transform_spec.selected_fields) if name in by_name]
+    return Unischema(f"{schema._name}_transformed", fields)
+
+
+def _names(names: Iterable[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
+
+
+def _edited_field(entry: Any) -> UnischemaField:
+    if is_field(entry):
+        return UnischemaField(entry.name, entry.numpy_dtype, entry.shape, None, entry.nullable)
+    if not isinstance(entry, tuple | list) or len(entry) not in (3, 4):
+        raise ValueError(
+            f"Each of edit_fields must be (name, numpy_dtype, shape, nullable), but got {entry!r}."
+        )
+    name, numpy_dtype, shape, nullable = edit_field(*entry)
+    return UnischemaField(name, numpy_dtype, shape, None, nullable)
+
+
+def _warn_of_unknown(argument: str, names: Iterable[str], known: Iterable[str]) -> None:
+    if unknown := [name for name in names if name not in known]:
+        warnings.warn(f"{argument} names {unknown}, but the fields are {list(known)}.", stacklevel=3)

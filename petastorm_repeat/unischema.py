@@ -1,0 +1,43 @@
+"""Schemas: the type, shape and codec of each column."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from petastorm_repeat._schema.row_coding import encode_row, insert_explicit_nulls
+from petastorm_repeat._schema.storage import spark_type_of
+from petastorm_repeat._schema.unischema import Unischema, UnischemaField, match_unischema_fields
+
+__all__ = [
+    "Unischema",
+    "UnischemaField",
+    "dict_to_spark_row",
+    "insert_explicit_nulls",
+    "match_unischema_fields",
+]
+
+
+def dict_to_spark_row(unischema: Unischema, row_dict: Mapping[str, Any]) -> Any:
+    """Encode a dict as a `pyspark.Row` of `unischema.as_spark_schema()`. The dict is not changed.
+
+    An absent nullable field is null. An unknown key, any other absent or None field, and a value that
+    does not fit its field are ValueErrors that name the field.
+    """
+    from pyspark.sql import Row
+
+    cells = encode_row(unischema, row_dict)
+    row = Row(*map(_spark_cell, unischema.fields.values(), cells))
+    row.__fields__ = list(unischema.fields)
+    return row
+
+
+def _spark_cell(field: UnischemaField, cell: Any) -> Any:
+    if field.codec is not None or not isinstance(cell, bytearray):
+        return cell
+    # Spark would store the address of a Java array in place of the bytes.
+    try:
+        return cell.decode()
+    except UnicodeDecodeError:
+        raise ValueError(
+            f"Field {field.name!r} has no codec, so Spark stores it as {spark_type_of(field)}, but got "
+            "bytes that are not UTF-8. Give it ScalarCodec(BinaryType())."
+        ) from None
