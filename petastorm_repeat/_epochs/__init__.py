@@ -1,0 +1,1 @@
+"""Epochs and batches of any Python sequence, with NumPy alone."""

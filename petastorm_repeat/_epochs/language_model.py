@@ -1,0 +1,56 @@
+"""Batches in which each row goes on where it stopped in the batch before."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from petastorm_repeat._checks import whole_number
+from petastorm_repeat._epochs.views import View, sample_count
+from petastorm_repeat._plan.randomness import Purpose, draw_seed, permutation
+
+
+class LanguageModelBatches(View):
+    def __init__(self, tokens: np.ndarray, sequence_length: int, batch_size: int) -> None:
+        self.dropped_tokens = len(tokens) % (batch_size * sequence_length)
+        self._rows = tokens[: len(tokens) - self.dropped_tokens].reshape(batch_size, -1, sequence_length)
+
+    def __len__(self) -> int:
+        return self._rows.shape[1]
+
+    def _element(self, position: int) -> np.ndarray:
+        return self._rows[:, position].copy()
+
+
+def language_model_batches(
+    texts: Any, sequence_length: int, batch_size: int, shuffle: bool = False, seed: int | None = None
+) -> LanguageModelBatches:
+    """Join `texts`, each a sequence of tokens, into a sequence of `(batch_size, sequence_length)` arrays.
+
+    Row r of a batch continues row r of the batch before, so a recurrent state can be carried over.
+    `shuffle` moves whole texts; call again with another `seed`, or none, for another epoch. The tokens
+    at the very end that do not fill a batch are left out, and counted in the result's `dropped_tokens`.
+    The joined tokens are held in memory.
+    """
+    sequence_length = whole_number("sequence_length", sequence_length, minimum=1)
+    batch_size = whole_number("batch_size", batch_size, minimum=1)
+    seed = draw_seed() if seed is None else whole_number("seed", seed)
+    count = sample_count(texts)
+    order = permutation(count, Purpose.ELEMENTS, seed).tolist() if shuffle else range(count)
+    parts = [_tokens(texts[index], index) for index in order]
+    total = sum(map(len, parts))
+    if total < batch_size * sequence_length:
+        raise ValueError(
+            f"One batch needs {batch_size} x {sequence_length} tokens, but the texts hold {total}. "
+            "Lower batch_size or sequence_length."
+        )
+    tokens = np.concatenate([part for part in parts if len(part)])
+    return LanguageModelBatches(tokens, sequence_length, batch_size)
+
+
+def _tokens(text: Any, index: int) -> np.ndarray:
+    tokens = np.asarray(text)
+    if tokens.ndim != 1:
+        raise ValueError(f"Each text must be a flat sequence of tokens, but text {index} is {text!r:.80}.")
+    return tokens
