@@ -1,1 +1,36 @@
-"""Blocks of columns, and the forms that their values take."""
+"""Columns of values: from Arrow, through codecs and user code, to rows, batches and tensors."""
+
+from petastorm_repeat._columns.batches import to_batch
+from petastorm_repeat._columns.block import Block, CellError, Column, contiguous, object_column
+from petastorm_repeat._columns.cells import cell_lengths, to_cells
+from petastorm_repeat._columns.conform import from_cells
+from petastorm_repeat._columns.decode import decode_column, decoded_row_bytes
+from petastorm_repeat._columns.dense import is_numeric, to_dense
+from petastorm_repeat._columns.fields import infer_field
+from petastorm_repeat._columns.fill import check_fill, fill_column, stored_fill
+from petastorm_repeat._columns.frames import from_frame, to_frame
+from petastorm_repeat._columns.normalize import normalize_column, normalized_type
+
+__all__ = [
+    "Block",
+    "CellError",
+    "Column",
+    "cell_lengths",
+    "check_fill",
+    "contiguous",
+    "decode_column",
+    "decoded_row_bytes",
+    "fill_column",
+    "from_cells",
+    "from_frame",
+    "infer_field",
+    "is_numeric",
+    "normalize_column",
+    "normalized_type",
+    "object_column",
+    "stored_fill",
+    "to_batch",
+    "to_cells",
+    "to_dense",
+    "to_frame",
+]
