@@ -3,7 +3,7 @@
 import datetime as dt
 import math
 from dataclasses import dataclass
-from decimal import Decimal
+from decimal import Context, Decimal
 
 import numpy as np
 import pyarrow as pa
@@ -147,3 +147,28 @@ if hasattr(pa, "string_view"):
 if hasattr(pa, "decimal64"):
     CASES["decimal64"] = _case(pa.decimal64(12, 2), [Decimal("1.50"), Decimal(2), Decimal(-3)], 0)
     CASES["uuid"] = _case(pa.uuid(), [bytes(16), b"a" * 16, b"\xff" * 16], b"?" * 16)
+
+
+def as_tensor_values(value):
+    """Plain values as a tensor holds them: text as bytes, times as nanoseconds, a struct's parts apart."""
+    if isinstance(value, dict):
+        return {key: as_tensor_values(part) for key, part in value.items()}
+    if isinstance(value, tuple):
+        is_time = value[0] in ("M", "m")
+        return value[1] if is_time else as_tensor_values(dict(zip(("key", "value"), value, strict=True)))
+    if isinstance(value, list):
+        parts = [as_tensor_values(part) for part in value]
+        keys = next((part for part in parts if isinstance(part, dict)), None)
+        return parts if keys is None else {key: [part[key] if part else [] for part in parts] for key in keys}
+    if isinstance(value, Decimal):
+        value = str(value.normalize(Context(prec=100)))
+    return value.encode() if isinstance(value, str) and value != "nan" else value
+
+
+def tensor_values(tensor):
+    """A tensor, a ragged tensor or a dict of them, eager or fetched from a session, as plain values."""
+    if isinstance(tensor, dict):
+        return {key: tensor_values(part) for key, part in tensor.items()}
+    if hasattr(tensor, "to_list"):
+        return plain(tensor.to_list())
+    return plain(np.asarray(tensor.numpy() if hasattr(tensor, "numpy") else tensor).tolist())
