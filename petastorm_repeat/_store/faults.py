@@ -1,0 +1,38 @@
+"""Why a row group could not be read, in words that name the file and the remedy."""
+
+from __future__ import annotations
+
+import contextlib
+
+from petastorm_repeat._store.groups import GroupReader, UnfitValueError
+from petastorm_repeat._store.sources import DataFile, changed
+from petastorm_repeat.errors import DataReadError
+
+
+def explain(error: Exception, file: DataFile, place: str, reader: GroupReader | None) -> Exception:
+    if isinstance(error, DataReadError):
+        return error
+    if isinstance(error, FileNotFoundError) or "NO_SUCH_KEY" in str(error):
+        return changed(file, "removed")
+    problem = str(error).strip().rstrip(".")
+    if isinstance(error, MemoryError):
+        return DataReadError(
+            f"Cannot read {place}: out of memory ({problem}). Either the file is damaged, or fewer columns "
+            "or smaller row groups are needed."
+        )
+    if reader is not None:
+        # A file that was swapped looks damaged when it is read by its predecessor's footer.
+        with contextlib.suppress(Exception):
+            try:
+                reader.source.check_unchanged()
+            except DataReadError as swap:
+                return swap
+    if isinstance(error, UnfitValueError):
+        return DataReadError(f"Cannot read {place}: {error}")
+    if reader is None or reader.source.fetch_failed:
+        return DataReadError(
+            f"Cannot read {place}: {problem}. Check that the store can be reached and the file may be read."
+        )
+    column = reader.damaged_column()
+    subject = place if column is None else f"column {column!r} in {place}"
+    return DataReadError(f"Cannot read {subject}: {problem}. The file is damaged: restore or rewrite it.")

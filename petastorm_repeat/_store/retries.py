@@ -1,0 +1,51 @@
+"""Requests to a store: repeated after a passing fault, and made several at a time."""
+
+from __future__ import annotations
+
+import random
+import re
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from petastorm_repeat.errors import DataReadError
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+PAUSES = (0.1, 0.2, 0.4, 0.8, 1.6, 3.2)  # the longest wait before each retry, in seconds
+
+_PATH_FAULTS = (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError, DataReadError)
+_PROGRAM_FAULTS = (ValueError, TypeError, LookupError, AttributeError, ImportError, NotImplementedError)
+# pyarrow reports every S3 failure as a bare OSError; only the text tells them apart.
+_REFUSAL = re.compile(
+    r"AWS Error (ACCESS_DENIED|INVALID_ACCESS_KEY_ID|SIGNATURE_DOES_NOT_MATCH|NO_SUCH_|RESOURCE_NOT_FOUND)"
+    r"|HTTP status (301|400|401|403|404|416)"
+)
+_jitter = random.SystemRandom()  # leaves the user's seeded generator alone
+
+
+def with_retries(request: Callable[[], _Result]) -> _Result:
+    """The request's result. After a lasting fault, or too many passing ones, the last error."""
+    for pause in PAUSES:
+        try:
+            return request()
+        except Exception as error:
+            if isinstance(error, (*_PATH_FAULTS, *_PROGRAM_FAULTS, MemoryError)) or _REFUSAL.search(
+                str(error)
+            ):
+                raise
+        time.sleep(pause * _jitter.uniform(0.5, 1))
+    return request()
+
+
+def in_parallel(work: Callable[[_Item], _Result], items: Sequence[_Item], threads: int) -> list[_Result]:
+    """Results in order. The first error cancels what has not started; no thread outlives the call."""
+    if threads < 2 or len(items) < 2:
+        return [work(item) for item in items]
+    pool = ThreadPoolExecutor(min(threads, len(items)), thread_name_prefix="petastorm-repeat-store")
+    try:
+        return list(pool.map(work, items))
+    finally:
+        pool.shutdown(cancel_futures=True)

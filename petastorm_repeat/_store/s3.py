@@ -1,0 +1,88 @@
+"""pyarrow's S3 client, from the s3fs options that Petastorm's users pass."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import pyarrow.fs as pafs
+
+S3_SCHEMES = ("s3", "s3a", "s3n")
+
+_ARROW_OPTIONS = (
+    *("access_key", "secret_key", "session_token", "anonymous", "region", "scheme", "endpoint_override"),
+    *("request_timeout", "connect_timeout", "role_arn", "session_name", "external_id", "proxy_options"),
+    *("retry_strategy", "force_virtual_addressing", "tls_ca_file_path", "allow_bucket_creation"),
+)
+_ARROW_NAMES = {
+    **{name: name for name in _ARROW_OPTIONS},
+    "key": "access_key",
+    "username": "access_key",
+    "secret": "secret_key",
+    "password": "secret_key",
+    "token": "session_token",
+    "anon": "anonymous",
+    "endpoint_url": "endpoint_override",
+    "use_ssl": "use_ssl",
+    "client_kwargs.aws_access_key_id": "access_key",
+    "client_kwargs.aws_secret_access_key": "secret_key",
+    "client_kwargs.aws_session_token": "session_token",
+    "client_kwargs.endpoint_url": "endpoint_override",
+    "client_kwargs.region_name": "region",
+    "client_kwargs.use_ssl": "use_ssl",
+    "config_kwargs.region_name": "region",
+    "config_kwargs.connect_timeout": "connect_timeout",
+    "config_kwargs.read_timeout": "request_timeout",
+}
+
+
+def s3_filesystem(bucket: str, options: Mapping[str, Any]) -> Any:
+    """pyarrow's client where it has an equivalent for every option, else s3fs."""
+    flat = _flatten(options)
+    foreign = [name for name in flat if name not in _ARROW_NAMES]
+    if not foreign:
+        return pafs.S3FileSystem(**_arrow_options(bucket, flat))
+    if importlib.util.find_spec("s3fs") is None:
+        raise ValueError(
+            f"The built-in S3 client does not know the storage_options {foreign}. Remove them, or "
+            "`pip install s3fs`, which is then given all the options."
+        )
+    import fsspec
+
+    return fsspec.filesystem("s3", **options)
+
+
+def _flatten(options: Mapping[str, Any]) -> dict[str, Any]:
+    flat = {}
+    for name, value in options.items():
+        if name in ("client_kwargs", "config_kwargs") and isinstance(value, Mapping):
+            flat.update({f"{name}.{inner}": setting for inner, setting in value.items()})
+        else:
+            flat[name] = value
+    return {name: value for name, value in flat.items() if value is not None}
+
+
+def _arrow_options(bucket: str, flat: Mapping[str, Any]) -> dict[str, Any]:
+    options = {_ARROW_NAMES[name]: value for name, value in flat.items()}
+    if not options.pop("use_ssl", True):
+        options.setdefault("scheme", "http")
+    endpoint = options.get("endpoint_override") or _environment("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL")
+    if endpoint:
+        scheme, _, address = endpoint.rpartition("://")
+        options["endpoint_override"] = address.rstrip("/")
+        if scheme:
+            options["scheme"] = scheme
+        options.setdefault("region", _environment("AWS_REGION", "AWS_DEFAULT_REGION") or "us-east-1")
+    elif "region" not in options:
+        # Unlike s3fs, pyarrow does not follow a redirect to the bucket's region. If the lookup fails,
+        # the configured region is tried, and the listing reports what is wrong.
+        with contextlib.suppress(OSError):
+            options["region"] = pafs.resolve_s3_region(bucket)
+    return options
+
+
+def _environment(*names: str) -> str | None:
+    return next(filter(None, map(os.environ.get, names)), None)
