@@ -14,7 +14,9 @@ def whole_number(name: str, value: Any, *, minimum: int | None = None, remedy: s
     return int(value)
 
 
-def optional_whole_number(name: str, value: Any, *, minimum: int | None = None, remedy: str = "") -> int | None:
+def optional_whole_number(
+    name: str, value: Any, *, minimum: int | None = None, remedy: str = ""
+) -> int | None:
     return None if value is None else whole_number(name, value, minimum=minimum, remedy=remedy)
 
 

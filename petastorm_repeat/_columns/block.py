@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -67,6 +67,20 @@ class Block:
                 is_numpy = isinstance(whole, np.ndarray)
                 columns[name] = whole[rows] if is_numpy else pc.take(whole, arrow_rows, boundscheck=False)
         return [Block(columns, len(rows)) for columns, rows in zip(gathered, selections, strict=True)]
+
+    def map_batches(self, function: Callable[[Block], Any], batch_size: int) -> list[Any]:
+        results = []
+        for first in range(0, self.num_rows, batch_size):
+            try:
+                results.append(function(self.slice(first, first + batch_size)))
+            except CellError as error:
+                error.row = None if error.row is None else error.row + first
+                raise
+        return results
+
+    def compacted(self) -> Block:
+        """A copy that holds no part of a larger array."""
+        return self.take(np.arange(self.num_rows))
 
     def select(self, names: Iterable[str]) -> Block:
         return Block({name: self.columns[name] for name in names}, self.num_rows)

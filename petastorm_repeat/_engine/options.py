@@ -50,7 +50,10 @@ class ReaderOptions:
         one_of("reader_pool_type", self.pool_type, ("thread", "process", "dummy"))
         if self.pool_type != "dummy":
             checked["workers_count"] = whole_number(
-                "workers_count", self.workers_count, minimum=1, remedy="For none, pass reader_pool_type='dummy'."
+                "workers_count",
+                self.workers_count,
+                minimum=1,
+                remedy="For none, pass reader_pool_type='dummy'.",
             )
         for name, value in checked.items():
             object.__setattr__(self, name, value)
@@ -65,7 +68,9 @@ class ReaderOptions:
                 "seed=None. Pass the same seed to every worker."
             )
         if self.row_id_field is not None and not (isinstance(self.row_id_field, str) and self.row_id_field):
-            raise ValueError(f"row_id_field must be a field name, such as 'row', but got {self.row_id_field!r}.")
+            raise ValueError(
+                f"row_id_field must be a field name, such as 'row', but got {self.row_id_field!r}."
+            )
         if not isinstance(self.fill_nulls, Mapping):
             raise ValueError(
                 f"fill_nulls must map column names to values, such as {{'age': -1}}, but got {self.fill_nulls!r}."
