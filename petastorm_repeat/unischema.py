@@ -3,6 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+import pyarrow as pa
+
+from petastorm_repeat._columns import infer_field
 from petastorm_repeat._schema.row_coding import encode_row, insert_explicit_nulls
 from petastorm_repeat._schema.storage import spark_type_of
 from petastorm_repeat._schema.unischema import Unischema, UnischemaField, match_unischema_fields
@@ -41,3 +44,16 @@ def _spark_cell(field: UnischemaField, cell: Any) -> Any:
             f"Field {field.name!r} has no codec, so Spark stores it as {spark_type_of(field)}, but got "
             "bytes that are not UTF-8. Give it ScalarCodec(BinaryType())."
         ) from None
+
+
+def _infer_fields(dataset: Any) -> list[UnischemaField]:
+    if hasattr(dataset, "manifest"):
+        return list(map(infer_field, dataset.manifest.arrow_schema))
+    columns = getattr(dataset, "schema", dataset)
+    columns = columns.to_arrow_schema() if hasattr(columns, "to_arrow_schema") else columns
+    if not isinstance(columns, pa.Schema):
+        raise ValueError(f"A schema is inferred from a dataset or a pyarrow.Schema, but got {dataset!r}.")
+    return list(map(infer_field, columns))
+
+
+Unischema._infer_fields = staticmethod(_infer_fields)

@@ -15,8 +15,8 @@ ROW_GROUPS_PER_FILE_KEY = b"dataset-toolkit.num_row_groups_per_file.v1"
 ROWGROUPS_INDEX_KEY = b"dataset-toolkit.rowgroups_index.v1"
 
 SCHEMA_LIMITS = {"max_bytes": 16 * 2**20, "max_steps": 2_000_000}
-# pyarrow reads no footer entry of more than 100 MB.
-INDEX_LIMITS = {"max_bytes": 90 * 2**20, "max_steps": 20_000_000}
+# pyarrow reads no footer entry of more than 100 MB, and it repeats ours in base64.
+INDEX_LIMITS = {"max_bytes": 64 * 2**20, "max_steps": 20_000_000}
 
 
 class RefusedPickleError(PetastormMetadataError, pickle.UnpicklingError):

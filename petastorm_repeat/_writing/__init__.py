@@ -1,0 +1,1 @@
+"""Writing datasets, their metadata and their indexes. Nothing here needs Spark."""

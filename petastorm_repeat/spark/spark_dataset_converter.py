@@ -1,0 +1,233 @@
+"""Saves a Spark DataFrame as Parquet once, and feeds it to TensorFlow or PyTorch in exact passes."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from petastorm_repeat._checks import one_of, optional_whole_number, whole_number
+from petastorm_repeat._spark import cache_folders
+from petastorm_repeat._spark.cached_frames import CachedDataFrameMeta, save_once, spark_codec
+from petastorm_repeat._spark.opening import log_unexpected_shard, wait_for_files
+from petastorm_repeat._store import list_dataset, load_manifest
+from petastorm_repeat._store.urls import parse_url
+from petastorm_repeat.reader import make_batch_reader
+
+__all__ = [
+    "DEFAULT_ROW_GROUP_SIZE_BYTES",
+    "CachedDataFrameMeta",
+    "SparkDatasetConverter",
+    "TFDatasetContextManager",
+    "TorchDatasetContextManager",
+    "make_spark_converter",
+    "register_delete_dir_handler",
+]
+
+DEFAULT_ROW_GROUP_SIZE_BYTES = 32 * 1024 * 1024
+
+
+def make_spark_converter(
+    df: Any,
+    parquet_row_group_size_bytes: int = DEFAULT_ROW_GROUP_SIZE_BYTES,
+    compression_codec: str | None = None,
+    dtype: str | None = "float32",
+) -> SparkDatasetConverter:
+    """Save a DataFrame under the session's `PARENT_CACHE_DIR_URL_CONF` setting, and return its converter.
+
+    The same DataFrame with the same arguments is saved only once. The copy is deleted by `delete()`, or
+    when this process exits.
+
+    Args:
+        df: A DataFrame, classic or Spark Connect. Or the URL of a Parquet folder, which is read in place,
+            unconverted, and is never deleted.
+        parquet_row_group_size_bytes: The size of a row group.
+        compression_codec: None, 'uncompressed', 'snappy', 'gzip', 'deflate', 'lz4' or 'zstd'.
+        dtype: 'float32' or 'float64', for floats, arrays of floats and ML vectors; None keeps their types.
+    """
+    group_bytes = whole_number("parquet_row_group_size_bytes", parquet_row_group_size_bytes, minimum=1)
+    codec = spark_codec(compression_codec)
+    one_of("dtype", dtype, ("float32", "float64", None))
+    if isinstance(df, str | os.PathLike):
+        return _converter_in_place(cache_folders.normalize_url(os.fspath(df)))
+    if not hasattr(df, "sameSemantics"):
+        raise ValueError(f"df must be a Spark DataFrame or a Parquet folder's URL, but got a {type(df)}.")
+    converter = SparkDatasetConverter(*save_once(df, group_bytes, codec, dtype))
+    converter._owns_files = True
+    return converter
+
+
+def register_delete_dir_handler(handler: Callable[[str], object] | None) -> None:
+    """Delete cache folders by calling `handler(url)` from now on. None restores the default."""
+    cache_folders.set_delete_handler(handler)
+
+
+class SparkDatasetConverter:
+    """A saved DataFrame. It holds nothing of Spark, so it can be pickled and sent to training workers."""
+
+    PARENT_CACHE_DIR_URL_CONF = cache_folders.PARENT_URL_SETTING
+
+    def __init__(self, cache_dir_url: str, file_urls: Sequence[str], dataset_size: int):
+        self.cache_dir_url = cache_dir_url
+        self.file_urls = file_urls
+        self.dataset_size = dataset_size
+        self._owns_files = False
+        self._is_deleted = False
+
+    def __len__(self) -> int:
+        return self.dataset_size
+
+    def make_tf_dataset(
+        self,
+        batch_size: int | None = None,
+        prefetch: int | None = None,
+        num_epochs: int | None = None,
+        workers_count: int | None = None,
+        shuffling_queue_capacity: int | None = None,
+        **petastorm_reader_kwargs: Any,
+    ) -> TFDatasetContextManager:
+        """A context manager that gives a `tf.data.Dataset` of batches, as named tuples.
+
+        Each pass holds every row once, and no shuffle mixes two passes; a batch may span two.
+
+        Args:
+            batch_size: 32 by default.
+            prefetch: Batches to prepare ahead; by default TensorFlow decides.
+            num_epochs: Passes in each iteration. **The default, None, is endless.**
+            workers_count: 4 by default.
+            shuffling_queue_capacity: Rows to shuffle at once; by default only row groups are shuffled.
+            **petastorm_reader_kwargs: For `make_batch_reader`, such as `seed`, `cur_shard` and `shard_count`.
+        """
+        options = self._reader_options(petastorm_reader_kwargs, num_epochs, workers_count)
+        return TFDatasetContextManager(
+            self.file_urls, batch_size, prefetch, options, shuffling_queue_capacity
+        )
+
+    def make_torch_dataloader(
+        self,
+        batch_size: int = 32,
+        num_epochs: int | None = None,
+        workers_count: int | None = None,
+        shuffling_queue_capacity: int = 0,
+        data_loader_fn: Callable[..., Any] | None = None,
+        **petastorm_reader_kwargs: Any,
+    ) -> TorchDatasetContextManager:
+        """A context manager that gives a `pytorch.DataLoader`, with the arguments of `make_tf_dataset`.
+
+        `data_loader_fn(reader=, batch_size=, shuffling_queue_capacity=)` makes another loader in its place.
+        """
+        options = self._reader_options(petastorm_reader_kwargs, num_epochs, workers_count)
+        return TorchDatasetContextManager(
+            self.file_urls, batch_size, options, shuffling_queue_capacity, data_loader_fn
+        )
+
+    def delete(self) -> None:
+        """Delete the copy that `make_spark_converter` saved. Files that it did not write stay."""
+        if self._owns_files:
+            cache_folders.delete_folder(self.cache_dir_url)
+            self._is_deleted = True
+
+    def _reader_options(self, options: dict[str, Any], num_epochs: Any, workers_count: Any) -> dict[str, Any]:
+        if self._is_deleted:
+            raise RuntimeError("This converter's files were deleted. Call make_spark_converter again.")
+        if "dataset_url" in options or "dataset_url_or_urls" in options:
+            raise ValueError("A converter reads its own files, so it takes no dataset_url. Leave it out.")
+        log_unexpected_shard(options)
+        return {
+            **options,
+            "num_epochs": num_epochs,
+            "workers_count": 4 if workers_count is None else workers_count,
+        }
+
+
+class _ReaderContext:
+    """Opens a reader on entry and stops it on exit."""
+
+    def __init__(self, urls: Sequence[str], batch_size: Any, reader_options: dict[str, Any], capacity: Any):
+        self.parquet_file_url_list = urls
+        self.batch_size = optional_whole_number("batch_size", batch_size, minimum=1) or 32
+        self.petastorm_reader_kwargs = reader_options
+        self.shuffling_queue_capacity = (
+            optional_whole_number("shuffling_queue_capacity", capacity, minimum=0) or 0
+        )
+        self._entered: list[contextlib.ExitStack] = []
+
+    def _enter(self, wrap: Callable[[Any], Any]) -> Any:
+        urls = list(self.parquet_file_url_list)
+        wait_for_files(urls, self.petastorm_reader_kwargs)
+        with contextlib.ExitStack() as stack:
+            self.reader = stack.enter_context(make_batch_reader(urls, **self.petastorm_reader_kwargs))
+            batches = wrap(self.reader)
+            self._entered.append(stack.pop_all())
+        return batches
+
+    def __exit__(self, exc_type: Any, exc_value: Any, exc_traceback: Any) -> None:
+        self._entered.pop().close()
+
+
+class TFDatasetContextManager(_ReaderContext):
+    """What `make_tf_dataset` returns. Inside the block, `reader` is the reader beneath the dataset."""
+
+    def __init__(
+        self,
+        parquet_file_url_list: Sequence[str],
+        batch_size: int | None,
+        prefetch: int | None,
+        petastorm_reader_kwargs: dict[str, Any],
+        shuffling_queue_capacity: int | None,
+    ):
+        super().__init__(parquet_file_url_list, batch_size, petastorm_reader_kwargs, shuffling_queue_capacity)
+        self.prefetch = optional_whole_number("prefetch", prefetch, minimum=-1)
+
+    def __enter__(self) -> Any:
+        return self._enter(self._dataset)
+
+    def _dataset(self, reader: Any) -> Any:
+        import tensorflow as tf
+
+        from petastorm_repeat.tf_utils import make_petastorm_dataset
+
+        rows = make_petastorm_dataset(reader).unbatch()
+        if self.shuffling_queue_capacity:
+            rows = rows.shuffle(self.shuffling_queue_capacity)
+        batches = rows.batch(self.batch_size)
+        if self.prefetch == 0:
+            return batches
+        return batches.prefetch(tf.data.AUTOTUNE if self.prefetch is None else self.prefetch)
+
+
+class TorchDatasetContextManager(_ReaderContext):
+    """What `make_torch_dataloader` returns. Inside the block, `reader` is the reader beneath the loader."""
+
+    def __init__(
+        self,
+        parquet_file_url_list: Sequence[str],
+        batch_size: int,
+        petastorm_reader_kwargs: dict[str, Any],
+        shuffling_queue_capacity: int,
+        data_loader_fn: Callable[..., Any] | None,
+    ):
+        super().__init__(parquet_file_url_list, batch_size, petastorm_reader_kwargs, shuffling_queue_capacity)
+        self.data_loader_fn = data_loader_fn
+
+    def __enter__(self) -> Any:
+        return self._enter(self._loader)
+
+    def _loader(self, reader: Any) -> Any:
+        from petastorm_repeat.pytorch import DataLoader
+
+        return (self.data_loader_fn or DataLoader)(
+            reader=reader, batch_size=self.batch_size, shuffling_queue_capacity=self.shuffling_queue_capacity
+        )
+
+
+def _converter_in_place(url: str) -> SparkDatasetConverter:
+    listing = list_dataset(url)
+    parsed = parse_url(url)
+    if listing.is_local:
+        prefix = "file://"
+    else:  # An object store's paths start with the bucket; Hadoop's do not name the host.
+        prefix = f"{parsed.scheme}://{parsed.host if parsed.store_path == parsed.path else ''}"
+    file_urls = [prefix + file.path for file in listing.files]
+    return SparkDatasetConverter(url, file_urls, int(load_manifest(listing).group_rows.sum()))

@@ -1,0 +1,31 @@
+"""Small helpers from Petastorm's API."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from petastorm_repeat._schema.row_coding import decode_row
+from petastorm_repeat._store import ParquetDataset
+from petastorm_repeat._writing.sidecar import add_entries
+from petastorm_repeat.errors import DecodeFieldError
+
+__all__ = ["DecodeFieldError", "add_to_dataset_metadata", "decode_row", "run_in_subprocess"]
+
+_Result = TypeVar("_Result")
+
+
+def add_to_dataset_metadata(dataset: ParquetDataset, key: bytes | str, value: bytes | str) -> None:
+    """Set one entry of the `_common_metadata` of `reader.dataset`, in one step. The others stay."""
+    if not isinstance(key, bytes | str) or not isinstance(value, bytes | str):
+        raise ValueError(
+            f"A metadata key and its value must be bytes or text, but got {key!r}: {value!r:.80}."
+        )
+    key, value = (item.encode() if isinstance(item, str) else item for item in (key, value))
+    add_entries(dataset.listing, {key: value})
+
+
+def run_in_subprocess(func: Callable[..., _Result], *args: Any, **kwargs: Any) -> _Result:
+    """Call `func` in a new process, and return its result or raise its exception. Lambdas work."""
+    import loky
+
+    with loky.ProcessPoolExecutor(max_workers=1) as executor:
+        return executor.submit(func, *args, **kwargs).result()
