@@ -3,19 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from decimal import Decimal
-from itertools import pairwise
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from petastorm_repeat._columns.block import CellError, Column, contiguous, object_column
+from petastorm_repeat._columns.block import CellError, Column, contiguous
 from petastorm_repeat._columns.buffers import (
     NUMBER_DTYPES,
-    byte_parts,
-    is_bytes,
     is_plain_list,
     is_text,
     list_parts,
@@ -24,15 +19,14 @@ from petastorm_repeat._columns.buffers import (
     owner_of,
 )
 from petastorm_repeat._columns.casts import UnfitValue, cast_numbers
-from petastorm_repeat._columns.cells import undecodable
-from petastorm_repeat._columns.fields import as_dtype, declared_dtype, declared_shape, fits, scalar_class
+from petastorm_repeat._columns.encoded import decode_arrays, decode_images, decode_objects
+from petastorm_repeat._columns.fields import as_dtype, declared_dtype, declared_shape, scalar_class
 from petastorm_repeat._columns.normalize import rebuild_lists
 from petastorm_repeat._schema.codecs import (
     CompressedImageCodec,
     CompressedNdarrayCodec,
     NdarrayCodec,
     ScalarCodec,
-    decode_image,
 )
 from petastorm_repeat._schema.unischema import UnischemaField
 from petastorm_repeat.errors import DecodeFieldError
@@ -51,28 +45,11 @@ def decode_column(column: Column, field: UnischemaField) -> Column:
     if method is ScalarCodec.decode:
         return _as_declared(column, field)
     array = contiguous(column)
-    if method not in (NdarrayCodec.decode, CompressedNdarrayCodec.decode, CompressedImageCodec.decode):
-        return _decode_objects(array, field, field.codec)
-    if not is_bytes(array.type):
-        if array.null_count == len(array):
-            return np.full(len(array), None)
-        problem = (
-            f"{field.codec} needs a binary column, but it is stored as {array.type}. Correct the schema."
-        )
-        raise CellError(field.name, None, problem, DecodeFieldError)
-    offsets, data = byte_parts(array)
-    if method is NdarrayCodec.decode and len(array) and not array.null_count:
-        view = _npy_view(offsets, data, field)
-        if view is not None:
-            return view
-    whole = data.data
-    cells: list[Any] = [whole[start:stop] for start, stop in pairwise(offsets.tolist())]
-    nulls = null_mask(array)
-    if nulls is not None:
-        cells = [None if is_null else cell for cell, is_null in zip(cells, nulls, strict=True)]
-    elif method is CompressedImageCodec.decode and cells and None not in declared_shape(field):
-        return _decode_equal_images(cells, field)
-    return object_column(_decode_each(cells, field, field.codec.decode))
+    if method in (NdarrayCodec.decode, CompressedNdarrayCodec.decode):
+        return decode_arrays(array, field, is_npy=method is NdarrayCodec.decode)
+    if method is CompressedImageCodec.decode:
+        return decode_images(array, field)
+    return decode_objects(array, field, field.codec)
 
 
 def decoded_row_bytes(field: UnischemaField, stored_bytes_per_row: float) -> float:
@@ -83,61 +60,6 @@ def decoded_row_bytes(field: UnischemaField, stored_bytes_per_row: float) -> flo
     if None in shape or not itemsize:
         return stored_bytes_per_row * _ASSUMED_EXPANSION
     return max(stored_bytes_per_row, float(itemsize * math.prod(size or 0 for size in shape)))
-
-
-def _npy_view(offsets: np.ndarray, data: np.ndarray, field: UnischemaField) -> np.ndarray | None:
-    """All cells as one strided view, if they share their header. The codec vouches for the first."""
-    rows, size = len(offsets) - 1, int(offsets[1])
-    if (offsets[1:] - offsets[:-1] != size).any():
-        return None
-    cells = data.reshape(rows, size)
-    first = _decode_each([cells[0].data], field, field.codec.decode)[0]
-    start = size - first.nbytes
-    headers = cells[:, :start]
-    if not first.nbytes or b"'fortran_order': False" not in headers[0].tobytes():
-        return None
-    if size % 8 == 0 and start % 8 == 0:
-        headers = cells.view(np.uint64)[:, : start // 8]
-    if (headers != headers[0]).any():
-        return None
-    return np.ndarray((rows, *first.shape), first.dtype, data, start, (size, *first.strides))
-
-
-def _decode_equal_images(cells: list[Any], field: UnischemaField) -> np.ndarray:
-    # The first image sizes the array: a schema's word is no reason to allocate.
-    first = _decode_each(cells[:1], field, field.codec.decode)[0]
-    if fits(first.shape, declared_shape(field)):
-        images = np.empty((len(cells), *first.shape), first.dtype)
-        images[0] = first
-        try:
-            for row in range(1, len(cells)):
-                decode_image(cells[row], images[row])
-            return images
-        except ValueError:
-            pass  # Damaged, or of another shape. One by one tells which.
-    return object_column(_decode_each(cells, field, field.codec.decode))
-
-
-def _decode_objects(array: pa.Array, field: UnischemaField, codec: Any) -> np.ndarray:
-    try:
-        cells = array.to_pylist()
-    except (ValueError, OverflowError, pa.ArrowException) as error:
-        raise undecodable(array, field.name, error) from error
-    return object_column(_decode_each(cells, field, codec.decode))
-
-
-def _decode_each(cells: list[Any], field: UnischemaField, decode: Callable[[Any, Any], Any]) -> list[Any]:
-    decoded: list[Any] = []
-    try:
-        for cell in cells:
-            decoded.append(None if cell is None else decode(field, cell))
-    except Exception as error:  # A user's codec may raise anything.
-        problem = (
-            f"{field.codec or 'the stored schema'} cannot decode the value. {str(error).rstrip('.')}. "
-            "Rewrite the row, or leave it out with a predicate on another column."
-        )
-        raise CellError(field.name, len(decoded), problem, DecodeFieldError) from error
-    return decoded
 
 
 def _as_declared(column: Column, field: UnischemaField) -> Column:
@@ -160,7 +82,7 @@ def _as_declared(column: Column, field: UnischemaField) -> Column:
         except UnfitValue as error:
             problem = f"{error.problem}, which the stored schema declares. Correct the schema."
             raise CellError(field.name, error.index, problem, DecodeFieldError) from None
-    return array if depth else _decode_objects(array, field, _SCALAR_CODEC)
+    return array if depth else decode_objects(array, field, _SCALAR_CODEC)
 
 
 def _cast(array: pa.Array, dtype: np.dtype) -> pa.Array:
@@ -184,7 +106,8 @@ def _cast(array: pa.Array, dtype: np.dtype) -> pa.Array:
 
 def _unflatten(array: pa.Array, field: UnischemaField) -> pa.Array:
     """Flat lists under a field of higher rank, which Petastorm's batch reader reshapes too."""
-    size, nulls = math.prod(field.shape), null_mask(array)
+    shape = [size or 0 for size in field.shape]
+    size, nulls = math.prod(shape), null_mask(array)
     offsets, elements = list_parts(array)
     lengths = np.diff(offsets)
     wrong = (lengths != size) if nulls is None else (lengths != size) & ~nulls
@@ -194,7 +117,7 @@ def _unflatten(array: pa.Array, field: UnischemaField) -> pa.Array:
         raise CellError(field.name, row, problem, DecodeFieldError)
     if nulls is not None:
         elements, lengths = array.flatten(), np.where(nulls, 0, lengths)
-    for axis in reversed(field.shape[1:]):
+    for axis in reversed(shape[1:]):
         elements = pa.FixedSizeListArray.from_arrays(elements, axis)
-    starts = np.concatenate([[0], np.cumsum(lengths // (size // field.shape[0]))])
+    starts = np.concatenate([[0], np.cumsum(lengths // (size // shape[0]))])
     return rebuild_lists(pa.large_list(elements.type), starts, elements, nulls)

@@ -32,7 +32,7 @@ def to_dense(column: Column, field: UnischemaField) -> np.ndarray:
             "leave the column out of schema_fields."
         )
         raise CellError(field.name, None, problem, TypeError)
-    return np.require(dense_numbers(column, leaves_of(field)[0]), requirements="CW")
+    return np.require(dense_numbers(column, leaves_of(field)[0]), requirements=["C", "W"])
 
 
 def dense_numbers(column: Column, leaf: Leaf) -> np.ndarray:

@@ -119,12 +119,16 @@ def _from_arrow(array: pa.Array, leaf: Leaf) -> Flat:
 def _from_nested(cells: Sequence[Any] | np.ndarray, leaf: Leaf) -> Flat:
     lengths: list[np.ndarray] = []
     parts = list(cells)
-    for _ in leaf.shape:
+    for axes_left in range(len(leaf.shape), 0, -1):
         for index, part in enumerate(parts):
             if part is None:
                 raise null_error(leaf, _row_of(index, lengths))
             if not isinstance(part, list | tuple | np.ndarray):
                 raise _wrong_shape(leaf, _row_of(index, lengths), "has too few axes")
+            # Only an array of objects can hold further axes in its elements.
+            is_array = isinstance(part, np.ndarray)
+            if is_array and part.ndim != axes_left and (part.dtype != object or not part.ndim):
+                raise _wrong_shape(leaf, _row_of(index, lengths), f"has shape {part.shape}")
         lengths.append(np.fromiter(map(len, parts), np.int64, len(parts)))
         parts = [element for part in parts for element in part]
     return _checked(Flat(leaf, len(cells), object_column(parts), tuple(lengths)))

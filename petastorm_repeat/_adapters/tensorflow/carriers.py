@@ -32,7 +32,7 @@ class Numbers:
     def __init__(self, leaf: Leaf):
         self._leaf = leaf
         is_time = leaf.dtype.kind in TIME_KINDS
-        self.numpy_dtype = np.dtype(np.int64) if is_time else _WIDENED.get(leaf.dtype, leaf.dtype)
+        self.numpy_dtype: np.dtype = np.dtype(np.int64) if is_time else _WIDENED.get(leaf.dtype, leaf.dtype)
         self.dtype = tf.as_dtype(self.numpy_dtype)
         self.wire_dtypes = [self.dtype]
 
