@@ -73,7 +73,7 @@ def write_dataset(
         entries = {UNISCHEMA_KEY: stored_schema, ROW_GROUPS_PER_FILE_KEY: encode_counts(files.group_counts)}
         with naming(sidecar := posixpath.join(destination.staging, COMMON_METADATA)):
             write_file(filesystem, sidecar, sidecar_bytes(file_schema, entries))
-        destination.commit([*files.group_counts, COMMON_METADATA])
+        destination.commit()
     except BaseException:
         files.abandon()
         destination.discard()

@@ -65,6 +65,10 @@ def decode_npz(data: Any) -> np.ndarray:
 
 @functools.lru_cache(maxsize=1024)
 def _parse_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:
+    # A type such as "M8[s/0]" makes NumPy divide by zero, which ends the process. An escape could hide one.
+    text = header[10 if header[6] == 1 else 12 :]
+    if b"/" in text or b"\\" in text:
+        raise ValueError("The .npy header has a slash or a backslash, which no plain type needs.")
     stream = io.BytesIO(header)
     try:
         major, _ = np.lib.format.read_magic(stream)

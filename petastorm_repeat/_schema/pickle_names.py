@@ -166,8 +166,9 @@ def _calendar(kind: Any, call: Call) -> Any:
 
 
 def _field(values: Any) -> UnischemaField:
+    _expect(values[1], type | np.dtype)  # Text from a file must not reach NumPy's parser of types.
     field = UnischemaField(*values)
-    if not isinstance(field.numpy_dtype, type) or not issubclass(field.numpy_dtype, np.generic | Decimal):
+    if not issubclass(field.numpy_dtype, np.generic | Decimal):
         raise ValueError(f"field {field.name!r:.80} has no NumPy type")
     _expect(field.codec, codecs.DataframeColumnCodec | None)
     return field._replace(nullable=bool(_expect(field.nullable, int | np.bool_ | None)))

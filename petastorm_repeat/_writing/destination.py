@@ -10,15 +10,17 @@ import contextlib
 import posixpath
 import uuid
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 import pyarrow.fs as pafs
 
 from petastorm_repeat._store.access import Store
 from petastorm_repeat._store.discovery import discover, relative_to
-from petastorm_repeat._writing.files import delete_if_present, naming, replace_file
+from petastorm_repeat._writing.files import delete_if_present, naming, write_file
 from petastorm_repeat._writing.sidecar import COMMON_METADATA, SUMMARY_METADATA
 
 MARKER = "INCOMPLETE-WRITE.txt"
+_STAND_IN = "stand-in"
 
 
 class Destination:
@@ -33,30 +35,27 @@ class Destination:
         self._is_new = kind == pafs.FileType.NotFound
         self._files_to_replace()
 
-    def commit(self, names: Sequence[str]) -> None:
-        """Move the staged files, given by their paths from the root, into place."""
+    def commit(self) -> None:
+        """Move the staged files into place."""
         old = self._files_to_replace()  # Again, since another writer may have finished first.
-        moves = [(self._root, self._retired, name) for name in old if name != MARKER]
-        moves += [(self.staging, self._root, name) for name in names]
-        marker = posixpath.join(self._root, MARKER)
+        new = self._files_under(self.staging)
         advice = (
             "A write stopped while it was moving files. Run it again with overwrite=True. Files of the "
             f"earlier dataset that are missing from here are in {posixpath.basename(self._retired)}.\n"
         )
+        for name in (MARKER, _STAND_IN):
+            with naming(path := posixpath.join(self.staging, name)):
+                write_file(self._filesystem, path, advice.encode())
         started = []
         try:
-            replace_file(self._filesystem, marker, advice.encode())
-            for move in moves:
+            for move in self._moves(old, new):
                 started.append(move)
                 self._move(*move)
-            self._filesystem.delete_file(marker)
         except BaseException:
-            # If going back fails too, the marker stays.
-            for source, target, name in reversed(started):
-                self._move_back(source, target, name)
-            if MARKER not in old:
-                delete_if_present(self._filesystem, marker)
-            self._tidy([self._retired], names)
+            # If going back fails too, the marker stays, and so do the retired files.
+            for source, target in reversed(started):
+                self._move_back(source, target)
+            self._tidy([self._retired], new)
             raise
         self._tidy([self._retired, self.staging], old)
 
@@ -85,26 +84,45 @@ class Destination:
                 )
         if not names:
             return []
-        present = {
-            relative_to(self._root, info.path) for info in store.entries(self._root, recursive=True) or []
-        }
+        present = set(self._files_under(self._root))
         extras = [COMMON_METADATA, SUMMARY_METADATA, "_SUCCESS"]
         checksums = [
             posixpath.join(folder, f".{name}.crc") for folder, name in map(posixpath.split, names + extras)
         ]
         return list(dict.fromkeys(name for name in names + extras + checksums if name in present))
 
-    def _move(self, source: str, target: str, name: str) -> None:
-        path = posixpath.join(target, name)
-        with naming(path):
-            self._filesystem.create_dir(posixpath.dirname(path))
-            self._filesystem.move(posixpath.join(source, name), path)
+    def _files_under(self, folder: str) -> list[str]:
+        entries = Store(self._filesystem).entries(folder, recursive=True) or []
+        return sorted(relative_to(folder, info.path) for info in entries if info.is_file)
 
-    def _move_back(self, source: str, target: str, name: str) -> None:
-        if self._filesystem.get_file_info(posixpath.join(source, name)).type == pafs.FileType.NotFound:
-            self._move(target, source, name)
+    def _moves(self, old: Sequence[str], new: Sequence[str]) -> list[tuple[str, str]]:
+        staged, live, retired = (
+            partial(posixpath.join, f) for f in (self.staging, self._root, self._retired)
+        )
+        moves = [] if MARKER in old else [(staged(MARKER), live(MARKER))]
+        if COMMON_METADATA in old:
+            moves.append((live(COMMON_METADATA), retired(COMMON_METADATA)))
+        # A reader that skips partitions never opens the marker, but it does open the metadata.
+        moves.append((staged(_STAND_IN), live(COMMON_METADATA)))
+        moves += [(live(name), retired(name)) for name in old if name not in (MARKER, COMMON_METADATA)]
+        moves += [(staged(name), live(name)) for name in new if name != COMMON_METADATA]
+        return [
+            *moves,
+            (live(COMMON_METADATA), retired(_STAND_IN)),
+            (staged(COMMON_METADATA), live(COMMON_METADATA)),
+            (live(MARKER), retired(MARKER)),
+        ]
+
+    def _move(self, source: str, target: str) -> None:
+        with naming(target):
+            self._filesystem.create_dir(posixpath.dirname(target))
+            self._filesystem.move(source, target)
+
+    def _move_back(self, source: str, target: str) -> None:
+        if self._filesystem.get_file_info(source).type == pafs.FileType.NotFound:
+            self._move(target, source)
         else:  # It failed before it began, or between an object store's copy and its delete.
-            delete_if_present(self._filesystem, posixpath.join(target, name))
+            delete_if_present(self._filesystem, target)
 
     def _tidy(self, own_folders: Iterable[str], removed: Iterable[str]) -> None:
         """Readers ignore what is left if this fails, so it is no reason to fail the write."""

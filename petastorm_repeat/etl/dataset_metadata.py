@@ -61,7 +61,7 @@ def get_schema(dataset: ParquetDataset) -> Unischema:
     schema = dataset.listing.stored_schema
     if schema is None:
         raise PetastormMetadataError(
-            f"{dataset.paths} has no stored schema. Plain Parquet needs none: read it with make_batch_reader. "
+            f"{dataset.paths} has no stored schema. Plain Parquet needs none for make_batch_reader. "
             "To add one, use materialize_dataset or petastorm-repeat-generate-metadata."
         )
     return schema

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import posixpath
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from petastorm_repeat._spark.command_line import HDFS_DRIVER_HELP, errors_as_mes
 from petastorm_repeat._spark.frames import column, read_stored, spark_url
 from petastorm_repeat._store import ParquetDataset, list_dataset, resolve
 from petastorm_repeat._store.urls import parse_url
+from petastorm_repeat._writing.destination import Destination
 from petastorm_repeat.etl.dataset_metadata import get_schema, materialize_dataset
 from petastorm_repeat.tools.spark_session_cli import add_configure_spark_arguments, configure_spark
 
@@ -37,7 +39,7 @@ def copy_dataset(
         target_url: The copy's folder. Neither of the two may lie inside the other.
         field_regex: Names or patterns of the fields to keep; None keeps all.
         not_null_fields: Rows in which one of these is null are left out.
-        overwrite_output: Let Spark delete the target folder first. Otherwise it must not exist.
+        overwrite_output: Replace a dataset at the target, as `write_dataset` does: a failed copy leaves it.
         partitions_count: The number of files to write; None leaves it to Spark.
         row_group_size_mb: As for `materialize_dataset`.
         hdfs_driver: Has no effect.
@@ -56,9 +58,15 @@ def copy_dataset(
     frame = frame.select([column(name) for name in kept.fields])
     if partitions_count is not None:
         frame = frame.repartition(partitions_count)
-    with materialize_dataset(spark, target_url, kept, row_group_size_mb):
-        mode = "overwrite" if overwrite_output else "error"
-        frame.write.mode(mode).option("compression", "none").parquet(spark_url(target_url))
+    destination = Destination(*resolve(target_url), overwrite_output)
+    staging_url = f"{spark_url(target_url).rstrip('/')}/{posixpath.basename(destination.staging)}"
+    try:
+        with materialize_dataset(spark, staging_url, kept, row_group_size_mb):
+            frame.write.option("compression", "none").parquet(staging_url)
+        destination.commit()
+    except BaseException:
+        destination.discard()
+        raise
 
 
 def _kept_fields(schema: Unischema, field_regex: Sequence[str] | None) -> Unischema:
@@ -69,7 +77,7 @@ def _kept_fields(schema: Unischema, field_regex: Sequence[str] | None) -> Unisch
 
 
 def _check_apart(source_url: Any, target_url: Any) -> None:
-    """Overwriting deletes the target first, and the source with it."""
+    """A folder's subfolders are part of its dataset, so one would be replaced or read with the other."""
     source, target = parse_url(source_url), parse_url(target_url)
     if source.store != target.store:
         return
@@ -84,7 +92,7 @@ def args_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="petastorm-repeat-copy-dataset", description=__doc__)
     parser.add_argument("source_url", help="the dataset to copy")
     parser.add_argument("target_url", help="the copy's folder")
-    parser.add_argument("--overwrite-output", action="store_true", help="delete the target folder first")
+    parser.add_argument("--overwrite-output", action="store_true", help="replace a dataset at the target")
     parser.add_argument("--field-regex", nargs="+", help="names or patterns of the fields to keep")
     parser.add_argument("--not-null-fields", nargs="+", help="leave out rows in which one of these is null")
     parser.add_argument("--partition-count", type=int, help="the number of files to write")
