@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from petastorm_repeat._columns import check_fill, infer_field
+from petastorm_repeat._columns import check_fill, infer_field, stored_fill
 from petastorm_repeat._engine.ngram import resolved, timestamp_name
 from petastorm_repeat._engine.options import ReaderOptions
 from petastorm_repeat._schema.codecs import ScalarCodec
@@ -29,6 +29,7 @@ class Fields:
     added: tuple[str, ...]  # fields of ours, which no file holds
     schema: Unischema  # after the transform
     ngram: Any
+    fills: Mapping[str, Any]  # fill_nulls, as the values would be stored
 
     @property
     def stored_names(self) -> list[str]:
@@ -83,7 +84,11 @@ def plan_fields(stored: Unischema | None, arrow_schema: pa.Schema, options: Read
         removed = options.transform_spec.removed_fields
         kept = [field for field in added if field.name not in removed]
         schema = _including(transform_schema(selected, options.transform_spec), kept)
-    fields = Fields(known, tuple(selected.fields.values()), tuple(f.name for f in added), schema, ngram)
+    check_names("fill_nulls", options.fill_nulls, known)
+    fills = {name: stored_fill(value, known[name]) for name, value in options.fill_nulls.items()}
+    fields = Fields(
+        known, tuple(selected.fields.values()), tuple(f.name for f in added), schema, ngram, fills
+    )
     _check(fields, arrow_schema, options)
     if stored is not None:
         _warn_of_surprises(stored, fields, arrow_schema, options)
@@ -129,7 +134,7 @@ def _check(fields: Fields, arrow_schema: pa.Schema, options: ReaderOptions) -> N
             "Leave them out with schema_fields, or write the metadata again."
         )
     check_names("fill_nulls", options.fill_nulls, arrow_schema.names)
-    for name, value in options.fill_nulls.items():
+    for name, value in fields.fills.items():
         check_fill(value, arrow_schema.field(name).type, name)
     check_names("ragged_fields", options.ragged_fields, fields.schema.fields)
     if scalars := [name for name in options.ragged_fields if not fields.schema.fields[name].shape]:

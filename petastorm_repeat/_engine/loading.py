@@ -47,7 +47,8 @@ class Loader:
 
     @property
     def bytes_per_row(self) -> float:
-        return float(self._manifest.group_bytes.sum() / max(self._manifest.group_rows.sum(), 1))
+        """Of all columns, with the 16 that a row's number and its place in a permutation take."""
+        return 16 + float(self._manifest.group_bytes.sum() / max(self._manifest.group_rows.sum(), 1))
 
     def jobs(self) -> Callable[[Span, bool], Job]:
         """A maker of jobs for one stream. It reads large groups itself, since they can only be read in order."""
@@ -119,7 +120,7 @@ class Loader:
         block = block.select([*self._steps.fields.stored_names, STORED_ROW])
         options = self._options
         with self.locating_errors(block):
-            fills = options.fill_nulls.items()
+            fills = self._steps.fields.fills.items()
             columns = {n: fill_column(block.columns[n], value, n) for n, value in fills if n in block.columns}
         if options.row_id_field is not None:
             columns[options.row_id_field] = block.columns[STORED_ROW]

@@ -51,6 +51,7 @@ def reader_options(given: Mapping[str, Any], *, batched: bool) -> ReaderOptions:
 
 _PASSED_ON = (
     "num_epochs",
+    "shuffle_bytes",
     "require_non_empty",
     "predicate",
     "filters",

@@ -20,6 +20,7 @@ class ReaderOptions:
     num_epochs: int | None = 1
     seed: int | None = None
     shuffle: Shuffle = field(default_factory=Shuffle)
+    shuffle_bytes: int | None = None  # Sizes the shuffle's buffer, once the size of a row is known.
     shard: Shard = field(default_factory=Shard)
     require_non_empty: bool = True
     predicate: Any = None

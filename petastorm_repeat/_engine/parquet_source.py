@@ -31,6 +31,7 @@ from petastorm_repeat._engine.steps import Steps
 from petastorm_repeat._plan.epoch import Window
 from petastorm_repeat._plan.iteration import Iteration, Pass, between, size_of
 from petastorm_repeat._plan.planner import Planner
+from petastorm_repeat._schema.unischema import UnischemaField
 from petastorm_repeat._store import Listing
 from petastorm_repeat.errors import NoDataAvailableError
 
@@ -60,6 +61,9 @@ class ParquetSource(Source):
         except BaseException:
             self.pool.stop()
             raise
+        if options.shuffle_bytes is not None:
+            rows = max(int(options.shuffle_bytes / self._loader.bytes_per_row), 2)
+            self.options = options = replace(options, shuffle=replace(options.shuffle, buffer_size=rows))
         self.planner = Planner(self._loader.layout, options.shuffle, options.shard)
         self.counter = EpochCounter(
             options.seed, deals_anew=options.shard.each_epoch and options.shard.count > 1
@@ -90,8 +94,10 @@ class ParquetSource(Source):
         vars(self).update(state, open_streams=weakref.WeakSet())
 
     @property
-    def stored_bytes_per_row(self) -> float:
-        return self._loader.bytes_per_row
+    def sortable_fields(self) -> dict[str, UnischemaField]:
+        if self._steps.whole_group_step:
+            return {field.name: field._replace(codec=None) for field in self.fields}
+        return {field.name: field for field in self._steps.fields.selected}
 
     def planner_for(self, recipe: Recipe) -> Planner:
         shuffle = self.planner.shuffle

@@ -46,6 +46,11 @@ class Source(abc.ABC):
     def passes(self, progress: Progress, recipe: Recipe, first_pass: int, first_row: int) -> Passes:
         """The passes of an iteration from `first_pass` on. Each must be read to its end before the next."""
 
+    @property
+    def sortable_fields(self) -> dict[str, UnischemaField]:
+        """The columns of a block before it is finished, where stages see it."""
+        return {field.name: field for field in self.fields}
+
     def progress(self, iteration: Iteration, recipe: Recipe) -> Progress:
         return Progress(iteration, recipe, None, self.counts_are_known)
 
@@ -66,6 +71,9 @@ class Source(abc.ABC):
     def row_bytes(self, block: Block) -> float:
         """The size of one of the block's rows, once finished."""
         return block.nbytes / block.num_rows
+
+    def check_running(self) -> None:
+        self.pool.check_running()
 
     def stop(self) -> None:
         self.pool.stop()

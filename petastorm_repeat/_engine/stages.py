@@ -6,10 +6,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from petastorm_repeat._columns import cell_lengths
+from petastorm_repeat._columns import cell_lengths, decode_column
 from petastorm_repeat._columns.block import Block
 from petastorm_repeat._plan.bucketing import bucketed_order
 from petastorm_repeat._plan.sliding import SlidingOrder
+from petastorm_repeat._schema.unischema import UnischemaField
 
 # Each step of a shuffle copies its buffer once, so steps are as large as the buffer, within these bounds.
 _SMALL_STEP_BYTES = 1 << 20
@@ -106,7 +107,7 @@ class TrimStage:
 class BucketStage:
     """Puts rows of like length into the same batch. It works on one shuffle window at a time."""
 
-    column: str
+    field: UnischemaField
     batch_size: int
     batches_per_sort: int
     shuffle: bool
@@ -121,7 +122,7 @@ class BucketStage:
         gap = context.gap
         for number, window in enumerate(at_least(blocks, self.batch_size * self.batches_per_sort)):
             key = (context.seed, context.epoch, number) if self.shuffle else None
-            lengths = cell_lengths(window.columns[self.column])
+            lengths = cell_lengths(decode_column(window.columns[self.field.name], self.field))
             yield window.take(bucketed_order(lengths, self.batch_size, self.batches_per_sort, gap, key))
             gap = (gap - window.num_rows) % self.batch_size
 

@@ -48,7 +48,7 @@ class Stream:
 
     def __next__(self) -> Chunk:
         source = self._source
-        source.pool.check_running()
+        source.check_running()
         if self._is_finished:
             raise StopIteration
         try:
@@ -59,7 +59,7 @@ class Stream:
             self.close()
             raise
         except Exception:
-            source.pool.check_running()
+            source.check_running()
             raise
         except KeyboardInterrupt:
             if source.is_planned:  # It may have struck inside a job; start again from the position.
@@ -142,5 +142,5 @@ def _restart_points(
 
 
 def _present(source: Source, form: Form, cut: Cut) -> Chunk:
-    source.pool.check_running()
+    source.check_running()
     return Chunk(None if cut.block is None else source.present(cut.block, form), cut.after)
