@@ -24,6 +24,7 @@ from petastorm_repeat._columns.fields import (
 )
 from petastorm_repeat._schema.unischema import UnischemaField
 
+_PLAIN_TEXT = {"U": str, "S": bytes}
 _REMEDY = "Return what the field declares, or declare what you return in the TransformSpec's edit_fields."
 
 
@@ -48,19 +49,34 @@ def from_cells(cells: Sequence[Any] | np.ndarray, field: UnischemaField) -> Colu
 
 def conform_scalars(values: Sequence[Any] | np.ndarray, dtype: np.dtype) -> np.ndarray:
     """An array of `dtype`, or of objects where that has no room for them: text, and anything with nulls."""
-    if dtype.kind in NUMBER_KINDS:
-        if isinstance(values, np.ndarray) and values.dtype != object and values.ndim == 1:
-            return cast_numbers(values, dtype)
-        # With mixed types NumPy could pick float64, and round large integers.
-        kinds = set(map(type, values))
-        if len(kinds) == 1 and issubclass(kinds.pop(), int | float | np.number | np.bool_):
-            array = np.array(values)
-            if array.dtype != object and (array.dtype.kind != "f" or not isinstance(values[0], int)):
-                return cast_numbers(array, dtype)
+    whole = _conform_at_once(values, dtype)
+    if whole is not None:
+        return whole
     cells = [_conform_scalar(value, dtype, index) for index, value in enumerate(values)]
     if dtype.kind in NUMBER_KINDS + TIME_KINDS and not any(cell is None for cell in cells):
         return np.array(cells, dtype)
     return object_column(cells)
+
+
+def _conform_at_once(values: Sequence[Any] | np.ndarray, dtype: np.dtype) -> np.ndarray | None:
+    """The common cases, with no Python call for each value; None for the rest."""
+    is_native = isinstance(values, np.ndarray) and values.dtype != object and values.ndim == 1
+    if is_native and dtype.kind in NUMBER_KINDS:
+        return cast_numbers(np.asarray(values), dtype)
+    kinds = set(map(type, values))
+    if dtype.kind in TEXT_KINDS:
+        return object_column(values) if kinds <= {_PLAIN_TEXT[dtype.kind], type(None)} else None
+    # With mixed types NumPy could pick float64, and round large integers.
+    kind = kinds.pop() if len(kinds) == 1 else object
+    if dtype.kind in NUMBER_KINDS and issubclass(kind, int | float | np.number | np.bool_):
+        array = np.array(values if isinstance(values, list) else list(values))
+        is_exact = array.dtype != object and not (kind is int and array.dtype.kind == "f")
+        has_nulls = array.dtype.kind == "f" and dtype.kind not in "fc" and np.isnan(array).any()
+        return cast_numbers(array, dtype) if is_exact and not has_nulls else None
+    if dtype.kind in TIME_KINDS and (kind is dtype.type or (kind is datetime.date and dtype.kind == "M")):
+        array = np.array(list(values), dtype)
+        return None if np.isnat(array).any() else array
+    return None
 
 
 def _is_null(value: Any, dtype: np.dtype) -> bool:
@@ -78,6 +94,8 @@ def _is_null(value: Any, dtype: np.dtype) -> bool:
 
 
 def _conform_scalar(value: Any, dtype: np.dtype, index: int) -> Any:
+    if type(value) is dtype.type and dtype.kind not in TIME_KINDS:
+        return value if dtype.kind not in TEXT_KINDS else _as_text(value, dtype)
     if _is_null(value, dtype):
         return None
     if dtype.kind not in NUMBER_KINDS + TIME_KINDS + TEXT_KINDS:
@@ -100,8 +118,6 @@ def _sized(value: Any) -> Any:
 
 
 def _as_number(value: Any, dtype: np.dtype) -> Any:
-    if type(value) is dtype.type:
-        return value
     if isinstance(value, Decimal):
         value = int(value) if dtype.kind in "biu" and value == int(value) else float(value)
     return cast_numbers(np.array([value]), dtype)[0]

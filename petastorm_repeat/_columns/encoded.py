@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import math
+import zipfile
 from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
@@ -22,6 +24,9 @@ from petastorm_repeat.errors import DecodeFieldError
 
 # An array with an axis of 0 takes no bytes, so nothing else bounds its other axes.
 MAX_EMPTY_ARRAY_EXTENT = 2**20
+# Deflate grows data a thousandfold at most.
+_HARMLESS_ARCHIVE_BYTES = 2**14
+_WIDEST_NUMBER_BYTES = 16
 
 
 def decode_arrays(array: pa.Array, field: UnischemaField, *, is_npy: bool) -> np.ndarray:
@@ -29,7 +34,8 @@ def decode_arrays(array: pa.Array, field: UnischemaField, *, is_npy: bool) -> np
         view = _npy_view(*byte_parts(array), field)
         if view is not None:
             return view
-    return object_column(_decode_each(_byte_cells(array, field), field, _decode_array))
+    decode = _decode_array if is_npy else _inflate_array
+    return object_column(_decode_each(_byte_cells(array, field), field, decode))
 
 
 def decode_images(array: pa.Array, field: UnischemaField) -> np.ndarray:
@@ -62,6 +68,21 @@ def _byte_cells(array: pa.Array, field: UnischemaField) -> list[Any]:
     return (
         cells if nulls is None else [None if null else cell for cell, null in zip(cells, nulls, strict=True)]
     )
+
+
+def _inflate_array(field: UnischemaField, cell: Any) -> np.ndarray:
+    """Refuses, before inflating it, an archive that holds far more than the field's shape has room for."""
+    shape = declared_shape(field)
+    if (
+        len(cell) > _HARMLESS_ARCHIVE_BYTES
+        and None not in shape
+        and declared_dtype(field).kind in NUMBER_KINDS
+    ):
+        with zipfile.ZipFile(io.BytesIO(cell)) as archive:
+            size = sum(member.file_size for member in archive.infolist())
+        if size > _HARMLESS_ARCHIVE_BYTES + _WIDEST_NUMBER_BYTES * math.prod(filter(None, shape)):
+            raise ValueError(f"It inflates to {size:,} bytes, far more than the shape {shape} holds")
+    return _decode_array(field, cell)
 
 
 def _decode_array(field: UnischemaField, cell: Any) -> np.ndarray:

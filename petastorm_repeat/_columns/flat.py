@@ -126,8 +126,11 @@ def _from_nested(cells: Sequence[Any] | np.ndarray, leaf: Leaf) -> Flat:
             if not isinstance(part, list | tuple | np.ndarray):
                 raise _wrong_shape(leaf, _row_of(index, lengths), "has too few axes")
             # Only an array of objects can hold further axes in its elements.
-            is_array = isinstance(part, np.ndarray)
-            if is_array and part.ndim != axes_left and (part.dtype != object or not part.ndim):
+            if (
+                isinstance(part, np.ndarray)
+                and part.ndim != axes_left
+                and (part.dtype != object or not part.ndim)
+            ):
                 raise _wrong_shape(leaf, _row_of(index, lengths), f"has shape {part.shape}")
         lengths.append(np.fromiter(map(len, parts), np.int64, len(parts)))
         parts = [element for part in parts for element in part]

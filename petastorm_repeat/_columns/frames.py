@@ -80,6 +80,10 @@ def _block_column(series: pd.Series, field: UnischemaField) -> Column:
         has_nulls = values.dtype.kind == "f" and wanted not in "fc" and np.isnan(values).any()
         return from_cells(object_column(values) if has_nulls else values, field)
     native = getattr(series.dtype, "numpy_dtype", None)
-    if native is not None and native.kind in NUMBER_KINDS and not series.hasnans:
-        return from_cells(series.to_numpy(native), field)
+    if native is not None and native.kind in NUMBER_KINDS:
+        values = series.to_numpy(native, na_value=native.type(0))
+        if series.hasnans:
+            values = object_column(values)
+            values[series.isna().to_numpy()] = None
+        return from_cells(values, field)
     return from_cells(series.to_numpy(object, na_value=None), field)

@@ -22,6 +22,7 @@ pytestmark = pytest.mark.both
         (np.int64, (), [2**53 + 1, 2.0, True, Decimal(4), np.array(5)], [2**53 + 1, 2, 1, 4, 5]),
         (np.uint64, (), [2**64 - 1, 1], [2**64 - 1, 1]),
         (np.int64, (), [2**53 + 1, None, pd.NA, np.nan], [2**53 + 1, None, None, None]),
+        (np.int64, (), [1.0, np.nan], [1, None]),
         (np.int16, (None, 2), [[], [[1, 2]]], [[], [[1, 2]]]),
         (np.int16, (2,), [np.ma.array([1, 2], mask=[0, 1])], [[1, None]]),
         (np.bytes_, (), ["é", bytearray(b"a")], ["é".encode(), b"a"]),

@@ -7,6 +7,7 @@ from decimal import Context, Decimal
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 
 @dataclass(frozen=True)
@@ -111,7 +112,9 @@ CASES = {
     "large_binary": _case(pa.large_binary(), _BYTES, b"?"),
     "fixed_size_binary": _case(pa.binary(2), [b"ab", b"\x00\x00", b"c\x00"], b"??"),
     "dictionary": Case(pa.array(_TEXT).dictionary_encode(), _TEXT, "?", "?"),
-    "decimal128": _case(pa.decimal128(9, 2), [Decimal("100.00"), Decimal("0.00"), Decimal("-1.25")], 0),
+    "decimal128": _case(
+        pa.decimal128(9, 2), [Decimal("100.00"), Decimal("0.00"), Decimal("-1.25")], 0, Decimal(0)
+    ),
     "decimal256": _case(pa.decimal256(50, 3), [_WIDE, Decimal(1), _WIDE.copy_negate()], Decimal("0.5")),
     "date32": _times(pa.date32(), "M", 86_400 * 10**9, [18_263, 0, -25_000]),
     "date64": _times(pa.date64(), "M", 10**6, [18_263 * 86_400_000, 0, -86_400_000]),
@@ -145,7 +148,7 @@ if hasattr(pa, "string_view"):
     CASES["binary_view"] = _case(pa.binary_view(), _BYTES, b"?")
     CASES["list_view<int32>"] = _case(pa.list_view(pa.int32()), [[1, 2], [3, 4], [5, 6]], [0, 0])
 if hasattr(pa, "decimal64"):
-    CASES["decimal64"] = _case(pa.decimal64(12, 2), [Decimal("1.50"), Decimal(2), Decimal(-3)], 0)
+    CASES["decimal64"] = _case(pa.decimal64(12, 2), [Decimal("1.50"), Decimal(2), Decimal(-3)], Decimal(0))
     CASES["uuid"] = _case(pa.uuid(), [bytes(16), b"a" * 16, b"\xff" * 16], b"?" * 16)
 
 
@@ -171,4 +174,21 @@ def tensor_values(tensor):
         return {key: tensor_values(part) for key, part in tensor.items()}
     if hasattr(tensor, "to_list"):
         return plain(tensor.to_list())
-    return plain(np.asarray(tensor.numpy() if hasattr(tensor, "numpy") else tensor).tolist())
+    return plain(tensor.numpy() if hasattr(tensor, "numpy") else tensor)
+
+
+def write_cases(folder, with_null=False):
+    """One file with a column for each case, named after it."""
+    arrays = {name: case.with_null() if with_null else case.array for name, case in CASES.items()}
+    folder.mkdir(exist_ok=True)
+    if not hasattr(pa, "string_view"):  # pyarrow 14 cannot write these.
+        for name in ["float16", *(["fixed_size_list<float32>", "fixed_shape_tensor"] if with_null else [])]:
+            del arrays[name]
+    pq.write_table(pa.table(arrays), folder / "part.parquet")
+    return str(folder)
+
+
+def columns_of(elements, convert=plain):
+    """Each field's values over all the rows or batches, in a list."""
+    elements = [element if isinstance(element, dict) else element._asdict() for element in elements]
+    return {name: [convert(element[name]) for element in elements] for name in elements[0]}

@@ -21,7 +21,10 @@ from petastorm_repeat._columns.flat import Flat
 from petastorm_repeat._columns.leaves import Leaf
 
 # As in Petastorm: few of TensorFlow's kernels take these unsigned types.
-_WIDENED = {np.dtype(np.uint16): np.dtype(np.int32), np.dtype(np.uint32): np.dtype(np.int64)}
+_WIDENED: dict[np.dtype, np.dtype] = {
+    np.dtype(np.uint16): np.dtype(np.int32),
+    np.dtype(np.uint32): np.dtype(np.int64),
+}
 # The default context would round to 28 digits.
 _EXACT = decimal.Context(prec=decimal.MAX_PREC, Emax=decimal.MAX_EMAX, Emin=decimal.MIN_EMIN)
 
