@@ -1,0 +1,171 @@
+"""Says in words what went wrong, and what the pattern of faults points to."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from petastorm_repeat._validation.epoch import Epoch, Faults
+from petastorm_repeat._validation.log import Log
+
+_EXAMPLE_KEYS = 5
+_EPOCHS_DESCRIBED = 5
+
+
+def is_exact(epochs: Sequence[Epoch]) -> bool:
+    return any(epoch.complete for epoch in epochs) and all(epoch.ok for epoch in epochs)
+
+
+def verdict(log: Log, epochs: Sequence[Epoch]) -> str:
+    complete = [epoch for epoch in epochs if epoch.complete]
+    if not complete:
+        return "Not exact: there is no complete epoch."
+    if not is_exact(epochs):
+        faulty = sum(not epoch.ok for epoch in epochs)
+        return f"Not exact: faults in {faulty:,} of {_counted(len(epochs), 'pass', 'passes')}."
+    dropped = max(epoch._lost for epoch in complete)
+    allowed = f", but for up to {dropped:,} that may be missing" if dropped else ""
+    each = "no sample repeated" if log.lone_shard else "every sample once"
+    return f"Exact: {each} in {_counted(len(complete), 'complete epoch')}{allowed}."
+
+
+def faults(epochs: Sequence[Epoch]) -> list[str]:
+    """A sentence for each of the first faulty passes, with example keys."""
+    faulty = [epoch for epoch in epochs if not epoch.ok]
+    lines = [_describe(epoch) for epoch in faulty[:_EPOCHS_DESCRIBED]]
+    further = len(faulty) - len(lines)
+    return lines + ([f"There are faults in {_counted(further, 'more pass', 'more passes')}."] if further else [])
+
+
+def _describe(epoch: Epoch) -> str:
+    expected = "" if epoch.expected_count is None else f" of {epoch.expected_count:,} expected"
+    kinds = {"repeated": epoch._repeated, "missing": epoch._missing, "unexpected": epoch._unexpected}
+    found = [f"{each.total:,} {kind} ({_examples(each)})" for kind, each in kinds.items() if each]
+    return "; ".join([f"{epoch._name} has {_counted(epoch.count, 'sample')}{expected}", *found]) + "."
+
+
+def _examples(found: Faults) -> str:
+    shown = [text if len(text := repr(key)) <= 80 else text[:77] + "..." for key in found.keys[:_EXAMPLE_KEYS]]
+    return ", ".join(shown + ["..."] * (len(found.keys) > _EXAMPLE_KEYS))
+
+
+def _counted(count: int, one: str, several: str = "") -> str:
+    return f"{count:,} {one if count == 1 else several or one + 's'}"
+
+
+def causes(log: Log, epochs: Sequence[Epoch]) -> list[str]:
+    if not any(epoch.complete for epoch in epochs):
+        if not epochs:
+            return ["nothing was recorded. Iterate over what watch() returned, not over what was passed to it."]
+        return ["every pass was stopped early. Run one to its end; for a repeated stream, pass epoch_size."]
+    found = (_cause(log, epochs, place) for place, epoch in enumerate(epochs) if not epoch.ok)
+    return list(dict.fromkeys(cause for cause in found if cause))[:3]
+
+
+def _cause(log: Log, epochs: Sequence[Epoch], place: int) -> str | None:
+    epoch = epochs[place]
+    repeated, wanted = epoch._repeated, epoch.expected_count
+    if repeated and (repeated.column("workers") > 1).any():
+        return (
+            "overlapping shards: different workers delivered the same samples. Give each reader its own "
+            "cur_shard, or call shard() before any shuffle."
+        )
+    if repeated and wanted and epoch.count % wanted == 0 and repeated.total == epoch.count - wanted:
+        return (
+            f"a stream that is already repeated: one pass held {epoch.count // wanted} epochs. "
+            f"Pass epoch_size={wanted} to watch(), or watch before repeat()."
+        )
+    if repeated and log.expected and log.expected.padded and repeated.total <= len(epoch._passes):
+        return "padding rows taken for samples. Keep the field is_padding in the elements that are watched."
+    if repeated and (epoch._missing or not epoch.complete or epoch.count == wanted):
+        return (
+            "a shuffle after a repeat, or over a reader with num_epochs above 1: its buffer refills from the "
+            "next epoch. Read one epoch, and call shuffle() before repeat()."
+        )
+    if epoch._unexpected and log.expected is None:
+        return (
+            "the first complete epoch, which stands for what is expected, was itself wrong. "
+            "Pass the dataset's URL, the reader or the keys as `expected`."
+        )
+    if epoch._unexpected:
+        return "`expected` names other data or another selection than the pipeline reads, or a step changes keys."
+    if not repeated and epoch._lost:
+        return _cause_of_loss(log, epochs, place)
+    return None
+
+
+def _cause_of_loss(log: Log, epochs: Sequence[Epoch], place: int) -> str:
+    epoch = epochs[place]
+    absent = _absent_shards(log)
+    if absent:
+        return f"shards that were left out of the merge: there is no report from shard {absent}."
+    if epoch.count == 0 or any(_continues(epoch, one) for one in _abandoned_before(log, epochs, place)):
+        return (
+            "a reader continued mid-pass: the pass began where the one before had stopped. Reset the reader "
+            "or open a new one for each pass, or use petastorm_repeat's make_petastorm_dataset, which does."
+        )
+    sizes = [one.batch_size or 0 for one in epoch._passes]
+    most = sum(size - 1 for size in sizes if size)
+    if epoch._lost <= most:
+        return (
+            f"a dropped last batch: every batch had {max(sizes):,} samples, and fewer than that are missing. "
+            f"Keep the short batch (drop_remainder=False), or pass allow_missing={epoch._lost}."
+        )
+    if log.expected and log.expected.transformed:
+        return "a TransformSpec that drops rows. Pass the keys that it keeps as `expected`."
+    complete = [other for other in epochs if other.complete]
+    if epoch is complete[0] and len(complete) > 1 and all(other.ok for other in complete[1:]):
+        return "a reader continued mid-pass: only the first epoch is short, as after a peek or a resumed state."
+    return (
+        "a step that loses rows: a dropped last batch, a filter, a take() or a shard. If this is one worker's "
+        "share, merge the workers' reports."
+    )
+
+
+def _abandoned_before(log: Log, epochs: Sequence[Epoch], place: int) -> Iterator[Epoch]:
+    """The passes that some worker abandoned just before its part of this epoch."""
+    before = {
+        worker.passes[index - 1]
+        for worker in log.workers
+        for index, one in enumerate(worker.passes)
+        if index and one in epochs[place]._passes
+    }
+    return (other for other in epochs if other.number is None and other._passes[0] in before)
+
+
+def _continues(epoch: Epoch, abandoned: Epoch) -> bool:
+    if not epoch._missing:  # A lone shard knows only its count.
+        return epoch._lost >= abandoned.count and not np.isin(abandoned._tally.stored_at, epoch._tally.stored_at).any()
+    taken = abandoned._tally.stored_at
+    return bool(len(taken) and np.isin(taken, epoch._missing.column("stored_at")).all())
+
+
+def _absent_shards(log: Log) -> str:
+    shards = [worker.shard for worker in log.workers if worker.shard]
+    if not log.merged or len({count for _, count in shards}) != 1:
+        return ""
+    present, count = {index for index, _ in shards}, shards[0][1]
+    absent = [str(index) for index in range(min(count, len(present) + _EXAMPLE_KEYS)) if index not in present]
+    more = ", ..." if len(absent) < count - len(present) else ""
+    return f"{', '.join(absent)}{more} of {count}" if absent else ""
+
+
+def notes(log: Log, epochs: Sequence[Epoch]) -> list[str]:
+    """What this report could not check."""
+    lines = []
+    if log.lone_shard and log.lone_shard.shard:
+        index, count = log.lone_shard.shard
+        lines.append(f"This is shard {index} of {count}. Merge the shards' reports to check that they cover the data.")
+    if log.expected is None and any(epoch.complete for epoch in epochs):
+        lines.append("The first complete epoch stands for what is expected. Pass `expected` to check that one too.")
+    unfinished = [str(epoch.number) for epoch in epochs if epoch.number is not None and not epoch.complete]
+    if unfinished:
+        lines.append(f"Not every worker finished epoch {', '.join(unfinished)}, so losses there are not counted.")
+    return lines
+
+
+def explanation(log: Log, epochs: Sequence[Epoch]) -> list[str]:
+    """The verdict, the faults, their likely causes, and what was not checked."""
+    likely = [f"Likely cause: {cause}" for cause in causes(log, epochs)]
+    return [verdict(log, epochs), *faults(epochs), *likely, *notes(log, epochs)]

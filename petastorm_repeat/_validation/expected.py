@@ -1,0 +1,166 @@
+"""Turns the `expected` argument into keys."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from petastorm_repeat._schema.stored import ROWGROUPS_INDEX_KEY, load_indexes
+from petastorm_repeat._store import Filters, Listing, list_dataset
+from petastorm_repeat._validation import keys, user_code
+from petastorm_repeat._validation.fields import PADDING, Key
+from petastorm_repeat._validation.log import Expected, Run
+from petastorm_repeat._validation.stored import OpenFile, Rows, for_each_file
+
+
+@dataclass(frozen=True)
+class Expectation:
+    """What all workers together should deliver, and this worker's part in that."""
+
+    whole: Expected | None = None
+    shard: tuple[int, int] | None = None
+    rows: int | None = None  # Of one epoch of this worker.
+    allow_missing: int = 0
+    skips_padding: bool = True
+
+
+def expectation(expected: Any, key: Key) -> Expectation:
+    if expected is None:
+        return Expectation()
+    if isinstance(expected, str | os.PathLike):
+        return _StoredKeys(list_dataset(expected), key).read()
+    if hasattr(expected, "_options") and hasattr(expected, "dataset"):
+        return _of_reader(expected, key)
+    # Listing a reader or a pipeline would use it up, or never end.
+    is_pipeline = hasattr(expected, "last_row_consumed") or hasattr(expected, "element_spec")
+    if is_pipeline or isinstance(expected, bytes) or not isinstance(expected, Iterable | pa.Array | pa.ChunkedArray):
+        raise TypeError(
+            "expected must be a collection of keys, a dataset's URL or a petastorm_repeat reader, but got a "
+            f"{type(expected).__module__}.{type(expected).__name__}. For n numbered rows, pass range(n); for "
+            "another kind of reader, its URL."
+        )
+    run = Run(key.collected(expected))
+    return Expectation(Expected(run), rows=run.count)
+
+
+def _of_reader(reader: Any, key: Key) -> Expectation:
+    options, spec = reader._options, reader._options.transform_spec
+    edited = [field[0] for field in spec.edit_fields if field[0] in key.names] if spec else []
+    if edited and spec.func is not None:
+        raise ValueError(
+            f"The key must be stored as it is delivered, but the reader's TransformSpec makes {edited}. Open the "
+            "reader with row_id_field='row' and pass key='row', or pass the expected keys as a collection."
+        )
+    found = _StoredKeys(reader.dataset.listing, key, reader).read()
+    assert found.whole is not None
+    shard, total = options.shard, found.whole.keys.count
+    may_drop_rows = bool(spec and spec.func and options.batched)
+    left_out = total % shard.count if shard.remainder == "drop" else 0
+    rows: int | None = (total - left_out) // shard.count + (shard.index < (total - left_out) % shard.count)
+    is_thinned = options.predicate is not None or options.filters or options.ngram is not None or may_drop_rows
+    if shard.count > 1 and shard.remainder == "keep" and is_thinned:
+        # Such shards are dealt before rows are chosen, so only the reader's own promise can be checked.
+        rows = None if shard.each_epoch else reader.num_rows
+    return replace(
+        found,
+        whole=replace(found.whole, left_out=left_out, padded=shard.remainder == "pad", transformed=may_drop_rows),
+        shard=(shard.index, shard.count) if shard.count > 1 else None,
+        rows=rows,
+        allow_missing=_dropped_with_final_batch(options, total, None if may_drop_rows else rows),
+    )
+
+
+def _dropped_with_final_batch(options: Any, total: int, rows: int | None) -> int:
+    if not options.drop_final_batch or options.num_epochs is None:
+        return 0
+    if rows is None:
+        return options.batch_size - 1
+    delivered = -(-total // options.shard.count) if options.shard.remainder == "pad" else rows
+    return delivered * options.num_epochs % options.batch_size
+
+
+class _StoredKeys:
+    """Reads the key of every row that a reader selects; with no reader, of every row."""
+
+    def __init__(self, listing: Listing, key: Key, reader: Any = None):
+        self._listing, self._key = listing, key
+        self._options = options = getattr(reader, "_options", None)
+        self._ngram = getattr(reader, "ngram", None)
+        self._filters = Filters(options.filters) if options and options.filters else None
+        self._row_id = options and options.row_id_field
+        self._groups: set[int] | None = None
+        self._firsts: dict[int, tuple[int, int]] = {}  # Each file's first row and row group, where they matter.
+        if options and options.rowgroup_selector is not None:
+            indexes = load_indexes(listing.sidecar[ROWGROUPS_INDEX_KEY])
+            self._groups = set(options.rowgroup_selector.select_row_groups(indexes))
+
+    def read(self) -> Expectation:
+        listing, filters = self._listing, self._filters
+        if self._row_id or self._groups is not None:
+            footers = for_each_file(
+                listing, listing.files, lambda f: (f.parquet.metadata.num_rows, f.parquet.num_row_groups)
+            )
+            rows, groups = (accumulate(counts, initial=0) for counts in zip(*footers, strict=True))
+            self._firsts = dict(zip(map(id, listing.files), zip(rows, groups, strict=True), strict=False))
+        files = [file for file in listing.files if filters is None or filters.keeps_file(listing, file)]
+        read = for_each_file(listing, files or listing.files[:1], self._read_file)
+        names = list(dict.fromkeys(name for _, _, each in read for name in each))
+        if unknown := [name for name in self._key.names if name not in names and name != self._row_id]:
+            raise ValueError(
+                f"The key field {unknown[0]!r} is not a column of {listing.root or listing.paths}, which has "
+                f"{names}. For a key made by row_id_field, pass the reader as `expected`."
+            )
+        run = Run(keys.join([table for tables, _, _ in read for table in tables]).combine_chunks())
+        dataset = hashlib.sha256(b"".join(sorted(mark for _, mark, _ in read))).hexdigest()[:32]
+        return Expectation(Expected(run, dataset), rows=run.count, skips_padding=PADDING not in names)
+
+    def _read_file(self, file: OpenFile) -> tuple[list[pa.Table], bytes, list[str]]:
+        tables = []
+        first_row, first_group = self._firsts.get(id(file.file), (0, 0))
+        decode = self._options is None or self._options.decode_codecs
+        for group in range(file.parquet.num_row_groups):
+            rows = Rows(file, group, decode=decode, row_ids=(self._row_id, first_row) if self._row_id else None)
+            first_row += len(rows)
+            if self._groups is None or first_group + group in self._groups:
+                self._select(rows)
+                if len(rows):
+                    tables.append(self._keys(rows))
+        return tables, file.mark(), file.names
+
+    def _select(self, rows: Rows) -> None:
+        options = self._options
+        if options is None:
+            return
+        if self._filters is not None and len(rows):
+            rows.keep(self._filters.mask(pa.table({name: rows.stored(name) for name in self._filters.columns})))
+        if options.predicate is not None and len(rows):
+            rows.keep(user_code.predicate_mask(options.predicate, rows, batched=options.batched))
+        rows.fill_nulls(options.fill_nulls)
+
+    def _keys(self, rows: Rows) -> pa.Table:
+        if self._ngram is not None:
+            return self._window_keys(rows)
+        if self._key.function is not None:
+            return user_code.function_keys(self._key, rows)
+        return keys.key_table([rows.stored(name) for name in self._key.names])
+
+    def _window_keys(self, rows: Rows) -> pa.Table:
+        """A window's key is that of its first step that has the field."""
+        ngram, parts = self._ngram, []
+        starts = user_code.window_starts(ngram, rows)
+        for name in self._key.names or [None]:
+            steps = [step for step in sorted(ngram.fields) if name in ngram.get_field_names_at_timestep(step)]
+            if name is None or not steps:
+                raise ValueError(
+                    f"With an NGram, the key must name a field of one of its steps, but got {name or 'a function'!r}. "
+                    "Add the key's field to a step, or pass the expected keys as a collection."
+                )
+            parts.append(rows.stored(name).take(starts + np.int64(steps[0] - min(ngram.fields))))
+        return keys.key_table(parts)

@@ -1,0 +1,86 @@
+"""A dataset's shape, from its footers: what decides how it will read, shuffle and shard."""
+
+from __future__ import annotations
+
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from petastorm_repeat._store import Listing
+from petastorm_repeat._validation.stored import OpenFile, for_each_file
+
+
+@dataclass(frozen=True)
+class _FileFacts:
+    group_rows: list[int]
+    group_bytes: list[int]
+    types: dict[str, str]
+    present: Counter[str]  # Values that are not null.
+
+
+def describe_dataset(listing: Listing) -> dict[str, Any]:
+    files = for_each_file(listing, listing.files, _facts)
+    group_rows = [rows for file in files for rows in file.group_rows]
+    declared = listing.stored_schema.fields if listing.stored_schema else {}
+    columns = [
+        {
+            "name": name,
+            "type": " | ".join(dict.fromkeys(file.types[name] for file in files if name in file.types)),
+            "partition": name in listing.partition_schema.names,
+            "field": _declared(declared[name]) if name in declared else None,
+            "nulls": sum(group_rows) - sum(file.present[name] for file in files),
+        }
+        for name in dict.fromkeys(name for file in files for name in file.types)
+    ]
+    return {
+        "rows": sum(group_rows),
+        "files": len(files),
+        "row_groups": len(group_rows),
+        "bytes": sum(file.size for file in listing.files),
+        "petastorm_schema": listing.stored_schema._name if listing.stored_schema else None,
+        "rows_per_file": _spread([sum(file.group_rows) for file in files]),
+        "rows_per_row_group": _spread(group_rows),
+        "bytes_per_row_group": _spread([size for file in files for size in file.group_bytes]),
+        "columns": columns,
+    }
+
+
+def _facts(file: OpenFile) -> _FileFacts:
+    footer, partitions = file.parquet.metadata, file.listing.partition_schema
+    groups = [footer.row_group(group) for group in range(footer.num_row_groups)]
+    present: Counter[str] = Counter()
+    leaf = 0
+    for field in file.schema:
+        for number, group in enumerate(groups):
+            known = group.column(leaf).statistics
+            # In a nested column the statistics count empty lists and null members too.
+            if known is not None and known.has_null_count and not (field.type.num_fields and known.null_count):
+                present[field.name] += group.num_rows - known.null_count
+            elif group.num_rows:
+                present[field.name] += group.num_rows - file.read(number, field.name).null_count
+        leaf += _leaves(field.type)
+    for name in partitions.names:
+        present[name] = footer.num_rows * (file.file.partition.get(name) is not None)
+    types = {name: str((partitions if name in partitions.names else file.schema).field(name).type) for name in file.names}
+    return _FileFacts([group.num_rows for group in groups], [g.total_byte_size for g in groups], types, present)
+
+
+def _leaves(kind: pa.DataType) -> int:
+    kind = getattr(kind, "storage_type", kind)
+    return sum(_leaves(kind.field(child).type) for child in range(kind.num_fields)) or 1
+
+
+def _declared(field: Any) -> str:
+    dtype = getattr(field.numpy_dtype, "__name__", field.numpy_dtype)
+    return " ".join(str(part) for part in (dtype, field.shape, field.codec) if part)
+
+
+def _spread(values: Sequence[int]) -> dict[str, Any]:
+    """Skew is the largest over the mean: 1 when all are alike."""
+    values = values or [0]
+    skew = round(max(values) / statistics.fmean(values), 2) if any(values) else 1.0
+    return {"min": min(values), "median": statistics.median_low(values), "max": max(values), "skew": skew}

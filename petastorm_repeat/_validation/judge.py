@@ -1,0 +1,95 @@
+"""Lines up the workers' passes as epochs, and has each compared with what was expected."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from petastorm_repeat._validation.epoch import Epoch
+from petastorm_repeat._validation.log import Log, Pass, Run
+from petastorm_repeat._validation.tally import Reference, Tally
+
+
+@dataclass(frozen=True)
+class Comparison:
+    runs: tuple[Run, ...]
+    cover: bool
+
+
+Tallier = Callable[[Reference, Sequence[Comparison]], Sequence[Tally]]
+
+
+class LocalTallier:
+    """Remembers the last report's tallies, so that a report after each epoch compares only the new one."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[object, ...], Tally] = {}
+
+    def __call__(self, reference: Reference, comparisons: Sequence[Comparison]) -> list[Tally]:
+        names = [(reference.pieces, reference.schema, each) for each in comparisons]
+        known: dict[tuple[object, ...], Tally] = {}
+        for name, each in zip(names, comparisons, strict=True):
+            known[name] = self._known.get(name) or reference.tally(each.runs, cover=each.cover)
+        self._known = known
+        return [known[name] for name in names]
+
+
+def judge(log: Log, tallier: Tallier) -> list[Epoch]:
+    groups = _line_up(log)
+    is_whole = [group[0].number is not None and len(group) == len(log.workers) for group in groups]
+    standard = None if log.expected or True not in is_whole else groups[is_whole.index(True)]
+    pieces = [log.expected.keys] if log.expected else [one.keys for one in standard or ()]
+    shard = log.lone_shard
+    comparisons = [
+        Comparison(tuple(one.keys for one in group), group[0].number is not None and shard is None)
+        for group in groups
+    ]
+    tallies = tallier(Reference(pieces, log.schema), comparisons) if comparisons else []
+
+    epochs: list[Epoch] = []
+    previous: tuple[Pass, ...] | None = None
+    for group, whole, tally in zip(groups, is_whole, tallies, strict=True):
+        count = sum(one.keys.count for one in group)
+        expected_count = shard.shard_rows if shard else tally.wanted if pieces else None
+        # Where some workers lack the epoch, the others may still have delivered all of it.
+        complete = whole or (group[0].number is not None and bool(pieces) and count >= tally.wanted)
+        epochs.append(
+            Epoch(
+                group,
+                log.schema,
+                tally if pieces else _each_wanted_once(tally),
+                complete=complete,
+                expected_count=expected_count,
+                allow_missing=log.allow_missing,
+                same_order=_same_order(group, previous) if complete and previous else None,
+                sets_the_standard=group is standard,
+            )
+        )
+        previous = group if complete else previous
+    return epochs
+
+
+def _line_up(log: Log) -> list[tuple[Pass, ...]]:
+    passes = [one for worker in log.workers for one in worker.passes]
+    if len(log.workers) == 1:
+        return [(one,) for one in passes]
+    by_number: dict[int, list[Pass]] = {}
+    for one in passes:
+        if one.number is not None:
+            by_number.setdefault(one.number, []).append(one)
+    abandoned: list[tuple[Pass, ...]] = [(one,) for one in passes if one.number is None]
+    return [tuple(by_number[number]) for number in sorted(by_number)] + abandoned
+
+
+def _same_order(group: tuple[Pass, ...], previous: tuple[Pass, ...]) -> bool:
+    return [one.keys.digest for one in group] == [one.keys.digest for one in previous]
+
+
+def _each_wanted_once(tally: Tally) -> Tally:
+    """With nothing to expect, every key looks like a stranger; only repeats can be told."""
+    faults = tally.faults.filter(pc.field("seen") > 1)
+    once = pa.repeat(pa.scalar(1, pa.int64()), faults.num_rows)
+    return replace(tally, faults=faults.set_column(faults.column_names.index("wanted"), "wanted", once))

@@ -1,0 +1,104 @@
+"""What was expected and what was delivered: all that a report is computed from, and all that is saved."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import pyarrow as pa
+
+from petastorm_repeat._validation import keys
+
+
+class Run:
+    """Some keys in order, held in memory."""
+
+    def __init__(self, table: pa.Table):
+        self._table = table
+        self.count = table.num_rows
+
+    def table(self) -> pa.Table:
+        return self._table
+
+    @cached_property
+    def digest(self) -> str:
+        return keys.digest(self.table())
+
+    @cached_property
+    def digest_in_any_order(self) -> str:
+        return keys.digest(keys.in_key_order(keys.join([self.table()], keys.shown_schema([self.table()]))))
+
+
+@dataclass(frozen=True)
+class Expected:
+    keys: Run
+    dataset: str | None = None  # A hash of the files, where the keys were read from files.
+    left_out: int = 0  # By all shards together, as shard_remainder="drop" asks.
+    padded: bool = False
+    transformed: bool = False  # By a function that we did not run.
+
+
+@dataclass(frozen=True)
+class Pass:
+    number: int | None  # None if it was abandoned.
+    keys: Run
+    batch_size: int | None = None  # Given if every batch, the last one too, had this size.
+
+
+@dataclass(frozen=True)
+class Worker:
+    passes: tuple[Pass, ...]
+    shard: tuple[int, int] | None = None
+    shard_rows: int | None = None
+    allow_missing: int = 0
+
+
+@dataclass(frozen=True)
+class Log:
+    key_names: tuple[str, ...]  # Empty for a function.
+    schema: pa.Schema
+    expected: Expected | None
+    workers: tuple[Worker, ...]
+    merged: bool = False
+
+    @property
+    def lone_shard(self) -> Worker | None:
+        """The worker, if this is one shard's own log, of which nothing tells which rows it should hold."""
+        return None if self.merged or self.workers[0].shard is None else self.workers[0]
+
+    @property
+    def allow_missing(self) -> int:
+        left_out = self.expected.left_out if self.expected and not self.lone_shard else 0
+        return left_out + sum(worker.allow_missing for worker in self.workers)
+
+
+def merge_logs(logs: Sequence[Log], labels: Sequence[str]) -> Log:
+    first = logs[0]
+    for log, label in zip(logs[1:], labels[1:], strict=True):
+        difference = _difference(first, log)
+        if difference:
+            raise ValueError(
+                f"Only reports of the same dataset can be merged, but {labels[0]} and {label} are of "
+                f"different datasets or keys: {difference}. Give every worker's validator the same `key`, "
+                "and the whole dataset or its own reader as `expected`."
+            )
+    filled = [log.schema for log in logs if any(p.keys.count for w in log.workers for p in w.passes)]
+    schema = keys.common_schema(filled) if filled else first.schema
+    workers = tuple(worker for log in logs for worker in log.workers)
+    return replace(first, schema=schema, workers=workers, merged=True)
+
+
+def _difference(one: Log, other: Log) -> str | None:
+    if one.key_names and other.key_names and one.key_names != other.key_names:
+        return f"their key fields are {list(one.key_names)} and {list(other.key_names)}"
+    if one.expected is None or other.expected is None:
+        return None if one.expected is other.expected else "only one was told what to expect"
+    ours, theirs = one.expected, other.expected
+    if ours.keys.count != theirs.keys.count:
+        return f"they expect {ours.keys.count:,} and {theirs.keys.count:,} samples"
+    if ours.keys.digest_in_any_order != theirs.keys.digest_in_any_order:
+        return "they expect different keys"
+    if ours.dataset and theirs.dataset and ours.dataset != theirs.dataset:
+        return "their keys were read from files with different contents"
+    return None

@@ -1,0 +1,207 @@
+"""A log as one Parquet file.
+
+Each row is a key: `run` says whose (-1 for the expected keys, then the passes in order), `position` where
+in that run, and `key_0`, `key_1`, ... hold its parts. All else is JSON in the footer. Only what was recorded
+is saved, so a report is computed anew from the file, and a merge of files is the merge of their reports.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import secrets
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from petastorm_repeat._checks import optional_whole_number, whole_number
+from petastorm_repeat._store import resolve
+from petastorm_repeat._validation import keys
+from petastorm_repeat._validation.log import Expected, Log, Pass, Run, Worker
+
+VERSION = 1
+EXPECTED_RUN = -1
+_DESCRIPTION, _CHECKSUM = b"petastorm_repeat.epoch_report", b"petastorm_repeat.epoch_report.sha256"
+_GROUP_ROWS = 1 << 20
+_MOST_DESCRIPTION_BYTES = 64 << 20
+_KEY_TYPES = (pa.int64(), pa.uint64(), keys.TEXT, keys.BYTES)
+
+
+@contextlib.contextmanager
+def replacing(url: Any) -> Iterator[Any]:
+    """A stream whose bytes appear under `url` only once they are all written."""
+    filesystem, path = resolve(url)
+    folder, _, name = path.rpartition("/")
+    if filesystem.type_name == "local" and folder:
+        filesystem.create_dir(folder)
+    draft = f"{folder}/.{name}.{secrets.token_hex(4)}"
+    try:
+        with filesystem.open_output_stream(draft, compression=None) as stream:
+            yield stream
+        filesystem.move(draft, path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            filesystem.delete_file(draft)
+        raise
+
+
+def save_log(log: Log, url: Any) -> None:
+    runs = dict(enumerate(one.keys for worker in log.workers for one in worker.passes))
+    if log.expected:
+        runs[EXPECTED_RUN] = log.expected.keys
+    description = json.dumps(_describe(log)).encode()
+    metadata = {_DESCRIPTION: description, _CHECKSUM: hashlib.sha256(description).hexdigest().encode()}
+    schema = pa.schema([("run", pa.int32()), ("position", pa.int64()), *log.schema], metadata)
+    options: dict[str, Any] = {"use_dictionary": ["run"], "column_encoding": {"position": "DELTA_BINARY_PACKED"}}
+    if int(pa.__version__.split(".")[0]) >= 15:  # For Spark, which cannot check our own digests.
+        options["write_page_checksum"] = True
+    with (
+        replacing(url) as stream,
+        pq.ParquetWriter(stream, schema, compression="zstd", **options) as writer,
+    ):
+        for number, run in runs.items():
+            table = keys.join([run.table()], log.schema)
+            for start in range(0, run.count, _GROUP_ROWS):
+                part = table.slice(start, _GROUP_ROWS)
+                places = [np.full(part.num_rows, number, np.int32), np.arange(start, start + part.num_rows)]
+                writer.write_table(pa.table([*places, *part.columns], schema=schema), _GROUP_ROWS)
+
+
+def _describe(log: Log) -> dict[str, Any]:
+    def run(one: Run) -> dict[str, Any]:
+        return {"count": one.count, "digest": one.digest}
+
+    expected = log.expected
+    return {
+        "version": VERSION,
+        "key": log.key_names,
+        "merged": log.merged,
+        "expected": expected
+        and {
+            **run(expected.keys),
+            "digest_in_any_order": expected.keys.digest_in_any_order,
+            "dataset": expected.dataset,
+            "left_out": expected.left_out,
+            "padded": expected.padded,
+            "transformed": expected.transformed,
+        },
+        "workers": [
+            {
+                "shard": worker.shard,
+                "shard_rows": worker.shard_rows,
+                "allow_missing": worker.allow_missing,
+                "passes": [{**run(p.keys), "number": p.number, "batch_size": p.batch_size} for p in worker.passes],
+            }
+            for worker in log.workers
+        ],
+    }
+
+
+class _File:
+    def __init__(self, url: Any):
+        self.url = str(url)
+        self.filesystem, self.path = resolve(url)
+        info = self.filesystem.get_file_info(self.path)
+        if not info.is_file:
+            raise FileNotFoundError(f"There is no report file at {self.url}. Pass the path that save() was given.")
+        with self.naming_damage(), self.filesystem.open_input_file(self.path) as handle:
+            self.footer = pq.read_metadata(handle)
+            self.schema = self.footer.schema.to_arrow_schema()
+
+    @contextlib.contextmanager
+    def naming_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except PermissionError:
+            raise
+        except (OSError, pa.ArrowException, ValueError, TypeError, LookupError, RecursionError) as error:
+            raise damaged(self.url, f"{type(error).__name__}: {error}") from error
+
+
+def damaged(url: str, detail: str) -> ValueError:
+    return ValueError(
+        f"{url} is damaged, or is not an epoch report ({detail.strip()}). Pass a file written by "
+        "EpochReport.save(), or save the report again."
+    )
+
+
+class SavedRun(Run):
+    """Keys that are read from their file, and checked, when they are first needed."""
+
+    def __init__(self, file: _File, number: int, groups: list[int], described: dict[str, Any]):
+        self.file, self.number, self._groups = file, number, groups
+        self.count = whole_number("count", described["count"], minimum=0)
+        if self.count != sum(file.footer.row_group(group).num_rows for group in groups):
+            raise ValueError(f"run {number} does not have the {self.count} keys that the footer names")
+        self.digest = str(described["digest"])
+        if number == EXPECTED_RUN:
+            self.digest_in_any_order = str(described["digest_in_any_order"])
+        self._loaded: pa.Table | None = None
+
+    def table(self) -> pa.Table:
+        if self._loaded is None:
+            file = self.file
+            with file.naming_damage(), file.filesystem.open_input_file(file.path) as handle:
+                table = pq.ParquetFile(handle).read_row_groups(self._groups, file.schema.names[2:])
+                table.validate(full=True)
+                if keys.digest(table) != self.digest:
+                    raise ValueError("its keys do not match their checksum")
+            self._loaded = table.replace_schema_metadata()
+        return self._loaded
+
+
+def open_log(url: Any) -> Log:
+    """Reads the footer alone."""
+    file = _File(url)
+    with file.naming_damage():
+        metadata = file.footer.metadata or {}
+        if _DESCRIPTION not in metadata:
+            raise ValueError("it is a Parquet file of another kind")
+        text = metadata[_DESCRIPTION]
+        if len(text) > _MOST_DESCRIPTION_BYTES:
+            raise ValueError(f"its description has more than {_MOST_DESCRIPTION_BYTES:,} bytes")
+        if hashlib.sha256(text).hexdigest().encode() != metadata.get(_CHECKSUM):
+            raise ValueError("its description does not match its checksum")
+        described = json.loads(text)
+        if described["version"] == VERSION:
+            return _rebuild(file, described)
+    raise ValueError(
+        f"{url} is a report of format version {described['version']!r}, but this release reads version "
+        f"{VERSION}. Upgrade petastorm_repeat."
+    )
+
+
+def _rebuild(file: _File, described: dict[str, Any]) -> Log:
+    schema = pa.schema([(field.name, field.type) for field in file.schema][2:])
+    names = ["run", "position", *(f"key_{part}" for part in range(max(len(schema), 1)))]
+    if file.schema.names != names or not all(kind in _KEY_TYPES for kind in schema.types):
+        raise ValueError(f"it has the columns {file.schema.names} of types {file.schema.types}")
+    groups: dict[int, list[int]] = {}
+    for group in range(file.footer.num_row_groups):
+        statistics = file.footer.row_group(group).column(0).statistics
+        groups.setdefault(getattr(statistics, "min", -2), []).append(group)
+    numbers = iter(range(1 << 31))
+
+    def run(number: int, entry: dict[str, Any]) -> SavedRun:
+        return SavedRun(file, number, groups.get(number, []), entry)
+
+    def count(entry: dict[str, Any], name: str) -> Any:
+        return optional_whole_number(name, entry[name], minimum=0)
+
+    def worker(entry: dict[str, Any]) -> Worker:
+        passes = [Pass(count(p, "number"), run(next(numbers), p), count(p, "batch_size")) for p in entry["passes"]]
+        shard = entry["shard"] and (whole_number("shard", entry["shard"][0]), whole_number("shard", entry["shard"][1]))
+        return Worker(tuple(passes), shard or None, count(entry, "shard_rows"), count(entry, "allow_missing") or 0)
+
+    expected = None
+    if (entry := described["expected"]) is not None:
+        flags = bool(entry["padded"]), bool(entry["transformed"])
+        expected = Expected(run(EXPECTED_RUN, entry), entry["dataset"], count(entry, "left_out") or 0, *flags)
+    if not described["workers"]:
+        raise ValueError("it names no worker")
+    workers = tuple(map(worker, described["workers"]))
+    return Log(tuple(map(str, described["key"])), schema, expected, workers, bool(described["merged"]))

@@ -1,0 +1,182 @@
+"""The `petastorm-repeat` command. Exit status: 0 exact, 1 not exact, 2 bad usage or input."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import re
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+from rich.table import Table
+
+from petastorm_repeat import __version__
+from petastorm_repeat._store import list_dataset
+from petastorm_repeat._validation.inspection import describe_dataset
+from petastorm_repeat.reader import make_batch_reader, make_reader
+from petastorm_repeat.validation import EpochReport, EpochValidator
+
+__all__ = ["main"]
+
+_ROW_ID = "__row__"
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command with these arguments, or the process's own, and return its exit status."""
+    arguments = _parser().parse_args(argv)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+            return arguments.run(arguments)
+    except KeyboardInterrupt:
+        return 130
+    except Exception as error:  # Left to Python, the status would be 1, which says "not exact".
+        print(f"petastorm-repeat: error: {error or type(error).__name__}", file=sys.stderr)
+        if arguments.json:
+            print(json.dumps({"error": str(error)}))
+        return 2
+
+
+def _inspect(arguments: argparse.Namespace) -> int:
+    facts = describe_dataset(list_dataset(arguments.url, storage_options=arguments.storage_options))
+    if arguments.json:
+        print(json.dumps(facts, indent=2))
+        return 0
+    sizes = Table("", "min", "median", "max", "skew", box=box.MARKDOWN)
+    for name in ("rows_per_file", "rows_per_row_group", "bytes_per_row_group"):
+        sizes.add_row(name.replace("_", " "), *(f"{value:,}" for value in facts[name].values()))
+    is_petastorm = facts["petastorm_schema"] is not None
+    columns = Table("column", "type", "nulls", *["Petastorm field"] * is_petastorm, box=box.MARKDOWN)
+    for column in facts["columns"]:
+        kind = column["type"] + " (partition)" * column["partition"]
+        columns.add_row(column["name"], kind, f"{column['nulls']:,}", *[column["field"]] * is_petastorm)
+    for each in (*sizes.columns, *columns.columns):
+        each.overflow = "fold"
+    console = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 200)
+    console.print("{rows:,} rows, {files:,} files, {row_groups:,} row groups, {bytes:,} bytes".format(**facts))
+    console.print(sizes, columns)
+    return 0
+
+
+def _audit(arguments: argparse.Namespace) -> int:
+    is_whole = arguments.cur_shard is None and arguments.shard_count is not None
+    shards = range(arguments.shard_count) if is_whole else [arguments.cur_shard]
+    console = Console(stderr=True)
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+        reports = [_audit_shard(arguments, shard, progress) for shard in shards]
+    return _show(EpochReport.merge(reports) if is_whole else reports[0], arguments)
+
+
+def _audit_shard(arguments: argparse.Namespace, shard: int | None, progress: Progress) -> EpochReport:
+    names = [re.escape(name) for name in arguments.key or [_ROW_ID]]
+    options = {
+        "schema_fields": names + (arguments.columns or []),
+        "row_id_field": None if arguments.key else _ROW_ID,
+        "cur_shard": shard,
+        **{name: getattr(arguments, name) for name in _READER_OPTIONS if getattr(arguments, name) is not None},
+    }
+    if arguments.rows and arguments.batch_size is not None:
+        raise ValueError("--batch-size is an option of the batch reader. Leave out either it or --rows.")
+    if not arguments.rows:
+        options["decode_codecs"] = True
+    with (make_reader if arguments.rows else make_batch_reader)(arguments.url, **options) as reader:
+        key = arguments.key or [_ROW_ID]
+        validator = EpochValidator(key, reader)
+        label = "rows" if shard is None else f"shard {shard}"
+        task = progress.add_task(label, total=reader.num_rows and reader.num_rows * arguments.epochs)
+        for epoch in range(arguments.epochs):
+            reader.set_epoch(epoch)
+            for element in validator.watch(reader.epoch(epoch)):
+                progress.advance(task, 1 if arguments.rows else len(element[0]))
+        progress.remove_task(task)
+    return validator.report()
+
+
+def _report(arguments: argparse.Namespace) -> int:
+    files = arguments.files
+    return _show(EpochReport.load(files[0]) if len(files) == 1 else EpochReport.merge(files), arguments)
+
+
+def _show(report: EpochReport, arguments: argparse.Namespace) -> int:
+    if arguments.save:
+        report.save(arguments.save)
+    if arguments.html:
+        report.to_html(arguments.html)
+    print(json.dumps(report.to_dict(), indent=2) if arguments.json else report)
+    return 0 if report.ok else 1
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be an integer of at least 1, but got {text!r}")
+    return int(text)
+
+
+def _json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"must be JSON, but got {text!r}: {error}") from error
+
+
+_SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
+_READER_OPTIONS: dict[str, dict[str, Any]] = {
+    "seed": {"type": int},
+    "shuffle_row_groups": _SWITCH,
+    "shuffle_rows": _SWITCH,
+    "shuffle_buffer_size": {"type": int},
+    "shuffle_row_drop_partitions": {"type": int},
+    "batch_size": {"type": _positive},
+    "drop_final_batch": _SWITCH,
+    "shard_count": {"type": _positive, "help": "without --cur-shard, run every shard and merge their reports"},
+    "shard_remainder": {"choices": ("keep", "drop", "pad")},
+    "reshard_each_epoch": _SWITCH,
+    "reader_pool_type": {"choices": ("thread", "process", "dummy")},
+    "workers_count": {"type": _positive},
+    "filters": {"type": _json, "help": 'JSON, such as [["year", ">=", 2020]]'},
+    "storage_options": {"type": _json, "help": "JSON, for the file system"},
+}
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="petastorm-repeat", description=__doc__)
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="{inspect,audit,report}")
+
+    def command(run: Any, summary: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(run.__name__.lstrip("_"), help=summary, description=summary)
+        added.add_argument("--json", action="store_true", help="print JSON in place of tables")
+        added.set_defaults(run=run)
+        return added
+
+    inspect = command(_inspect, "show a dataset's schema, files, row groups, skew and nulls")
+    inspect.add_argument("url")
+    inspect.add_argument("--storage-options", **_READER_OPTIONS["storage_options"])
+
+    audit = command(_audit, "read some epochs, and check that each delivers every row once")
+    audit.add_argument("url")
+    audit.add_argument("--key", action="append", help="a key column; repeat it for several (default: row number)")
+    audit.add_argument("--epochs", type=_positive, default=2, help="default: 2")
+    audit.add_argument("--columns", action="append", help="also read and decode the columns with this pattern")
+    audit.add_argument("--rows", action="store_true", help="use make_reader, not make_batch_reader")
+    options = audit.add_argument_group("reader options", "as make_batch_reader takes them")
+    options.add_argument("--cur-shard", type=int)
+    for name, settings in _READER_OPTIONS.items():
+        options.add_argument(f"--{name.replace('_', '-')}", **settings)
+
+    report = command(_report, "show a saved report, or merge several")
+    report.add_argument("files", nargs="+", metavar="FILE")
+    for each in (audit, report):
+        each.add_argument("--save", metavar="FILE", help="write the report as Parquet")
+        each.add_argument("--html", metavar="FILE", help="write the report as a page with plots")
+    return parser
+
+
+if __name__ == "__main__":
+    sys.exit(main())

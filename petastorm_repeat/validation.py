@@ -1,0 +1,179 @@
+"""Shows what each epoch really delivered, for any pipeline: ours, Petastorm's, tf.data or plain Python."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from petastorm_repeat._checks import one_of, optional_whole_number, whole_number
+from petastorm_repeat._validation import diagnosis, keys, page, saved, table
+from petastorm_repeat._validation.epoch import Epoch
+from petastorm_repeat._validation.expected import expectation
+from petastorm_repeat._validation.fields import Key
+from petastorm_repeat._validation.iterables import Watch, watch_iterable
+from petastorm_repeat._validation.judge import LocalTallier, Tallier, judge
+from petastorm_repeat._validation.log import Log, Worker, merge_logs
+from petastorm_repeat._validation.recorder import Recorder
+from petastorm_repeat._validation.trial import run_epochs
+
+__all__ = ["Epoch", "EpochReport", "EpochValidator", "assert_exact_epochs"]
+
+_Path = str | os.PathLike[str]
+_KeyArgument = str | Sequence[str] | Callable[..., Any]
+
+
+class EpochValidator:
+    """Records the key of every sample that a pipeline delivers, and tells whether each came exactly once.
+
+    Args:
+        key: A field name, several names, or a function from an element to its key or keys. Keys are
+            integers, text or bytes; a tuple is one key of several parts.
+        expected: A collection of keys, a dataset's URL, or a reader, whose selection, shard and padding
+            are honoured. Stored keys are read at once, with plain pyarrow. By default, the first complete
+            epoch. A key that is there twice is expected twice.
+    """
+
+    def __init__(self, key: _KeyArgument, expected: Any = None):
+        self._key = Key(key)
+        self._expected = expectation(expected, self._key)
+        self._recorder = Recorder()
+        self._tallier = LocalTallier()
+
+    def watch(self, dataset_or_iterable: Any, *, epoch_size: int | None = None) -> Any:
+        """The same elements, with the same structure and length. Each iteration is recorded as an epoch.
+
+        For a stream that is already repeated, `epoch_size` gives the rows of one epoch; the cut may fall
+        inside a batch. Rows whose `is_padding` is true take up room in `epoch_size`, but are not samples.
+        """
+        epoch_size = optional_whole_number(
+            "epoch_size", epoch_size, minimum=1, remedy="Leave it out if each iteration is one epoch."
+        )
+        watch = Watch(self._recorder, self._key, epoch_size, self._expected.skips_padding)
+        tf = sys.modules.get("tensorflow")
+        if tf is not None and isinstance(dataset_or_iterable, tf.data.Dataset):
+            from petastorm_repeat._validation.tf_data import watch_dataset
+
+            return watch_dataset(dataset_or_iterable, watch)
+        return watch_iterable(dataset_or_iterable, watch)
+
+    def record(self, epoch: int, keys: Any) -> None:
+        """Add these keys to the epoch of that number, which from now on counts as complete."""
+        self._recorder.record(whole_number("epoch", epoch, minimum=0), self._key.collected(keys))
+
+    def report(self, *, allow_missing: int = 0) -> EpochReport:
+        """What has been recorded so far. An epoch may lack `allow_missing` samples, as to `drop_remainder`."""
+        allowed = whole_number("allow_missing", allow_missing, minimum=0) + self._expected.allow_missing
+        whole, passes = self._expected.whole, self._recorder.passes(self._expected.rows)
+        runs = [one.keys for one in passes] + ([whole.keys] if whole else [])
+        schema = keys.shown_schema([run.table() for run in runs])
+        worker = Worker(passes, self._expected.shard, self._expected.rows, allowed)
+        return EpochReport(Log(self._key.names, schema, whole, (worker,)), self._tallier)
+
+    def assert_exact(self, *, allow_missing: int = 0) -> None:
+        """Raise AssertionError, with example keys and the likely cause, unless the report is ok."""
+        __tracebackhide__ = True
+        self.report(allow_missing=allow_missing).assert_exact()
+
+    def keras_callback(self, on_fault: str = "warn", *, allow_missing: int = 0) -> Any:
+        """A callback that checks after each of Keras's epochs, and on a fault will "warn", "stop" or "raise"."""
+        one_of("on_fault", on_fault, ("warn", "stop", "raise"))
+        whole_number("allow_missing", allow_missing, minimum=0)
+        from petastorm_repeat._validation.keras_callback import EpochCheck
+
+        return EpochCheck(lambda: self.report(allow_missing=allow_missing), on_fault)
+
+
+class EpochReport:
+    """What one worker, or several, delivered. It comes from `EpochValidator.report`, `load` or `merge`.
+
+    Printed, it is a table with the diagnosis; in a notebook too.
+
+    Attributes:
+        epochs: One `Epoch` for each pass, abandoned ones included, in the order of their starts. In a
+            merged report the numbered epochs come first.
+        ok: Whether there is a complete epoch, and no pass has a fault.
+    """
+
+    def __init__(self, _log: Log, _tallier: Tallier):
+        self._log = _log
+        self.epochs: list[Epoch] = judge(_log, _tallier)
+        self.ok: bool = diagnosis.is_exact(self.epochs)
+
+    def assert_exact(self) -> None:
+        """Raise AssertionError, with example keys and the likely cause, unless the report is ok."""
+        __tracebackhide__ = True
+        if not self.ok:
+            raise AssertionError("\n".join(diagnosis.explanation(self._log, self.epochs)))
+
+    def save(self, path: _Path) -> None:
+        """Write one Parquet file, at a path or URL. It appears whole or not at all."""
+        saved.save_log(self._log, path)
+
+    @classmethod
+    def load(cls, path: _Path) -> EpochReport:
+        """Read a saved report. A damaged file is a ValueError; nothing in a file can run code."""
+        return cls(saved.open_log(path), LocalTallier())
+
+    @classmethod
+    def merge(cls, reports: Iterable[EpochReport | _Path], *, spark: Any = None) -> EpochReport:
+        """Join workers' reports, or their files, epoch by epoch, and check that together they cover the data.
+
+        With a SparkSession, the files are compared in a Spark job. The answer is the same, and only the
+        faulty keys come to this machine, unless `samples` or `save` is used.
+        """
+        given = [] if isinstance(reports, str | os.PathLike | EpochReport) else list(reports)
+        if not given or not all(isinstance(each, str | os.PathLike | EpochReport) for each in given):
+            raise ValueError(f"merge() takes a list of reports or of their paths, but got {given or reports!r}.")
+        tallier: Tallier = LocalTallier()
+        if spark is not None:
+            if any(isinstance(each, EpochReport) for each in given):
+                raise ValueError("Spark merges files, but got a report. Save each report, and pass the paths.")
+            from petastorm_repeat._validation.spark_tally import SparkTallier
+
+            tallier = SparkTallier(spark)
+        logs = [each._log if isinstance(each, EpochReport) else saved.open_log(each) for each in given]
+        labels = [f"report {i}" if isinstance(each, EpochReport) else str(each) for i, each in enumerate(given)]
+        return cls(merge_logs(logs, labels), tallier)
+
+    def to_html(self, path: _Path) -> None:
+        """Write one self-contained page: a plot of storage against delivery for each epoch, and the faults."""
+        with saved.replacing(path) as stream:
+            stream.write(page.as_page(self._log, self.epochs).encode())
+
+    def to_dict(self) -> dict[str, Any]:
+        """The counts, the diagnosis and up to 100 keys of each kind of fault, ready for `json.dumps`."""
+        return table.as_data(self._log, self.epochs)
+
+    def __repr__(self) -> str:
+        return table.as_text(self._log, self.epochs)
+
+    def _repr_html_(self) -> str:
+        return page.as_fragment(self._log, self.epochs)
+
+
+def assert_exact_epochs(
+    pipeline: Any,
+    key: _KeyArgument,
+    expected: Any = None,
+    *,
+    epochs: int = 2,
+    epoch_size: int | None = None,
+    allow_missing: int = 0,
+) -> EpochReport:
+    """For tests: run a pipeline for some epochs, and raise AssertionError unless each is exact.
+
+    `pipeline` is a dataset, a loader, a reader (which is reset between epochs), or a function that makes
+    an iterable. With `epoch_size` it is a repeated stream, which is read once and may be endless.
+    """
+    __tracebackhide__ = True
+    epochs = whole_number("epochs", epochs, minimum=1)
+    validator = EpochValidator(key, expected)
+    run_epochs(pipeline, validator, epochs, epoch_size)
+    report = validator.report(allow_missing=allow_missing)
+    report.assert_exact()
+    complete = sum(epoch.complete for epoch in report.epochs)
+    if complete < epochs:
+        raise AssertionError(f"The pipeline should give {epochs} epochs, but it ended after {complete}.")
+    return report
