@@ -119,6 +119,9 @@ class EpochDataset(WatchedDataset):
     def rebatch(
         self, batch_size: Any, drop_remainder: Any = False, name: str | None = None
     ) -> tf.data.Dataset:
+        if _integer(batch_size) is None:
+            # tf.distribute gives each worker its own list of sizes, and must find this call to shard rightly.
+            return self._plainly("rebatch", batch_size, drop_remainder, name)
         return self._regroup("rebatch", fusing.rebatch, batch_size, drop_remainder, name)
 
     def ragged_batch(
@@ -192,7 +195,7 @@ def spanning(pipeline: Pipeline, unbatched: WatchedDataset | None = None) -> Wat
 
 
 def _hazards(pipeline: Pipeline) -> Hazards:
-    return Hazards(spans_epochs=pipeline.passes != 1, is_random=pipeline.is_random)
+    return Hazards(pipeline.passes != 1, pipeline.is_random, pipeline.is_sharded)
 
 
 def _constant(value: Any) -> np.ndarray:

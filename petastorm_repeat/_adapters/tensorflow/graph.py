@@ -11,11 +11,12 @@ from typing import Any
 import tensorflow as tf
 
 from petastorm_repeat._adapters.tensorflow.calls import as_written, call_python
-from petastorm_repeat._adapters.tensorflow.distribution import REFUSAL, own_options
+from petastorm_repeat._adapters.tensorflow.distribution import REFUSAL, hides_length, own_options
 from petastorm_repeat._adapters.tensorflow.feed import UNSTARTED, Feed
 from petastorm_repeat._adapters.tensorflow.operations import Operation, with_spec
 from petastorm_repeat._adapters.tensorflow.packing import Packer
 from petastorm_repeat._adapters.tensorflow.pipeline import Pipeline
+from petastorm_repeat._adapters.tensorflow.seeking import seeking
 
 _KEEP_THE_ORDER = ("map", "prefetch", "unbatch", "batch", "rebatch", "padded_batch", "ragged_batch")
 
@@ -31,12 +32,13 @@ def build(pipeline: Pipeline) -> tf.data.Dataset:
     if inner:
         dataset = _pass_by_pass(pipeline, packer, feed, operations[:inner])
     else:
-        dataset = _elements(pipeline, packer, feed.read, tf.constant(UNSTARTED))
+        read = seeking(feed, pipeline.source, feed.read)
+        dataset = _elements(pipeline, packer, read, tf.constant(UNSTARTED))
     for operation in operations[inner:]:
         dataset = operation.apply(dataset)
 
     cardinality = pipeline.cardinality()
-    if cardinality != tf.data.UNKNOWN_CARDINALITY:
+    if cardinality != tf.data.UNKNOWN_CARDINALITY and not hides_length(pipeline.is_sharded, cardinality):
         dataset = dataset.apply(tf.data.experimental.assert_cardinality(cardinality))
     dataset = dataset.with_options(own_options(pipeline.is_sharded, pipeline.is_random, pipeline.options))
     # The graph refers to Python functions by name alone. These keep them and the reader alive.
@@ -46,7 +48,7 @@ def build(pipeline: Pipeline) -> tf.data.Dataset:
 
 
 def _counting() -> tf.data.Dataset:
-    return tf.data.Dataset.range(tf.int64.max, name=REFUSAL)
+    return tf.data.Dataset.range(tf.int64.max)
 
 
 def _elements(
@@ -56,7 +58,8 @@ def _elements(
         mark, exists, *parcel = call_python(read, [mark], [tf.string, tf.bool, *packer.dtypes])
         return tf.ensure_shape(mark, []), (tf.ensure_shape(exists, []), tuple(parcel))
 
-    parcels = _counting().scan(mark, as_written(step)).take_while(as_written(lambda exists, parcel: exists))
+    steps = _counting().scan(mark, as_written(step))
+    parcels = steps.take_while(as_written(lambda exists, parcel: exists), name=REFUSAL)
     elements = packer.elements(parcels.map(as_written(lambda exists, parcel: parcel)), pipeline.arrange)
     return with_spec(tf.data.experimental.to_variant(elements), pipeline.source_spec())
 
@@ -67,6 +70,7 @@ def _pass_by_pass(
     shuffles = [operation.shuffle for operation in operations if operation.shuffle is not None]
     ignores_errors = any(operation.name == "ignore_errors" for operation in operations)
     read = feed.read_pass_deferring_errors if ignores_errors else feed.read_pass
+    read = seeking(feed, pipeline.source, read)
 
     def open_pass(mark: tf.Tensor, number: tf.Tensor) -> tuple[tf.Tensor, tuple]:
         dtypes = [tf.string, tf.bool, tf.int64]
@@ -82,4 +86,5 @@ def _pass_by_pass(
         return dataset
 
     passes = _counting().scan(tf.constant(UNSTARTED), as_written(open_pass))
-    return passes.take_while(as_written(lambda exists, mark, seeds: exists)).flat_map(as_written(one_pass))
+    passes = passes.take_while(as_written(lambda exists, mark, seeds: exists), name=REFUSAL)
+    return passes.flat_map(as_written(one_pass))

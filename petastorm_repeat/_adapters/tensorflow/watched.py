@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from petastorm_repeat._adapters.tensorflow.distribution import Policy, shards_by_order
+from petastorm_repeat._adapters.tensorflow.distribution import guarded, shards_by_order
 
 _TRANSFORMATIONS = [
     "batch",
@@ -49,11 +49,13 @@ _TRANSFORMATIONS = [
 class Hazards:
     spans_epochs: bool
     is_random: bool
+    is_sharded: bool = False
     warned: frozenset[str] = frozenset()
 
     def after(self, call: str, dataset: tf.data.Dataset) -> Hazards:
         """Warn, once along a chain, if `call` can break an epoch."""
-        is_split = call == "shard" or (call == "with_options" and shards_by_order(dataset.options()))
+        is_automatic = call == "with_options" and not self.is_sharded and shards_by_order(dataset.options())
+        is_split = call == "shard" or is_automatic
         if call == "shuffle" and self.spans_epochs:
             return replace(self, is_random=True)._warn(
                 "This shuffle() mixes several epochs, so each will repeat some rows and lose others. Call it "
@@ -74,6 +76,7 @@ class Hazards:
             self,
             spans_epochs=self.spans_epochs or call == "repeat",
             is_random=self.is_random or call == "shuffle",
+            is_sharded=self.is_sharded or call == "shard",
         )
 
     def _warn(self, message: str) -> Hazards:
@@ -109,6 +112,12 @@ class WatchedDataset(tf.data.Dataset):
         self._check_running()
         return super().__iter__()
 
+    def __len__(self) -> int:
+        # Among several workers a shard's graph hides its length from Keras.
+        pipeline = vars(self._as_plain()).get("_petastorm_repeat_pipeline")
+        count = -1 if pipeline is None else pipeline.cardinality()
+        return count if count >= 0 else super().__len__()
+
     @property
     def element_spec(self) -> Any:
         return self._spec
@@ -142,11 +151,7 @@ class WatchedDataset(tf.data.Dataset):
             return self._unbatched
         plain = getattr(self._as_plain(), call)(*args, **kwargs)
         hazards = self._hazards.after(call, plain)
-        became_random = hazards.is_random and not self._hazards.is_random
-        if became_random and plain.options().experimental_distribute.auto_shard_policy == Policy.AUTO:
-            refusing = tf.data.Options()
-            refusing.experimental_distribute.auto_shard_policy = Policy.FILE
-            plain = plain.with_options(refusing)
+        plain = guarded(plain, hazards.is_sharded, hazards.is_random)
         return WatchedDataset(lambda: plain, plain.element_spec, hazards, self._check_running)
 
 
