@@ -66,6 +66,8 @@ def causes(log: Log, epochs: Sequence[Epoch]) -> list[str]:
 def _cause(log: Log, epochs: Sequence[Epoch], place: int) -> str | None:
     epoch = epochs[place]
     repeated, wanted = epoch._repeated, epoch.expected_count
+    if repeated and log.expected and log.expected.padded and repeated.total <= len(epoch._passes):
+        return "padding rows taken for samples. Keep the field is_padding in the elements that are watched."
     if repeated and (repeated.column("workers") > 1).any():
         return (
             "overlapping shards: different workers delivered the same samples. Give each reader its own "
@@ -76,8 +78,6 @@ def _cause(log: Log, epochs: Sequence[Epoch], place: int) -> str | None:
             f"a stream that is already repeated: one pass held {epoch.count // wanted} epochs. "
             f"Pass epoch_size={wanted} to watch(), or watch before repeat()."
         )
-    if repeated and log.expected and log.expected.padded and repeated.total <= len(epoch._passes):
-        return "padding rows taken for samples. Keep the field is_padding in the elements that are watched."
     if repeated and (epoch._missing or not epoch.complete or epoch.count == wanted):
         return (
             "a shuffle after a repeat, or over a reader with num_epochs above 1: its buffer refills from the "

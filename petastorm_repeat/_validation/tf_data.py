@@ -2,52 +2,22 @@
 
 from __future__ import annotations
 
-import atexit
 import functools
 import secrets
-import threading
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from petastorm_repeat._adapters.tensorflow.calls import as_written, call_python
 from petastorm_repeat._validation.iterables import Watch
 from petastorm_repeat._validation.recorder import Stream
 
-_calls = threading.Condition()
-_running_calls = 0
-_exiting = False
 
-
-@atexit.register
-def _stop_calls() -> None:
-    """A process hangs if it exits while a prefetching thread is calling Python."""
-    global _exiting
-    with _calls:
-        _exiting = True
-        _calls.wait_for(lambda: not _running_calls)
-
-
-def _in_graph(function: Callable[..., Any], inputs: list[Any]) -> Any:
-    """Call `function`, which returns one integer, each time the graph runs."""
-
-    def call(*values: Any) -> np.int64:
-        global _running_calls
-        with _calls:
-            if _exiting:
-                raise RuntimeError("The process is exiting.")
-            _running_calls += 1
-        try:
-            return np.int64(function(*values))
-        finally:
-            with _calls:
-                _running_calls -= 1
-                if _exiting:
-                    _calls.notify_all()
-
-    # An iterator with a stateful function cannot be checkpointed. Every result is used, so no call is pruned.
-    result = tf.numpy_function(call, inputs, tf.int64, stateful=False)
+def _in_graph(function: Callable[..., int], inputs: list[Any]) -> Any:
+    """The call counts as stateless, so that iterators can be checkpointed; it is kept by using its result."""
+    (result,) = tf.nest.flatten(call_python(lambda *values: np.int64(function(*values)), inputs, [tf.int64]))
     result.set_shape([])
     return result
 
@@ -89,7 +59,6 @@ def watch_dataset(dataset: Any, watch: Watch) -> Any:
     kind = tf.compat.v1.data.Dataset if isinstance(source, tf.compat.v1.data.Dataset) else tf.data.Dataset
     iterations = _Iterations(watch)
     length = _cardinality(source)
-    as_written = tf.autograph.experimental.do_not_convert
 
     def one_iteration(ticket: Any) -> Any:
         def record(position: Any, element: Any) -> Any:
