@@ -1,11 +1,16 @@
 """Image files, through OpenCV. Arrays are grey, RGB or RGBA; OpenCV's own order is BGR."""
 
 import functools
+import struct
 from typing import Any
 
 import numpy as np
 
 _JPEG = (".jpg", ".jpeg", ".jpe")
+_START_OF_SCAN, _END_OF_IMAGE = b"\xff\xda", b"\xff\xd9"
+_FRAME_MARKERS = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+_MARKERS_WITHOUT_LENGTH = {0x00, 0x01, 0xFF, *range(0xD0, 0xDA)}
+_MOST_JPEG_PIXELS_PER_BYTE = 1024  # Each block of 64 pixels takes a bit at least.
 # Given any other type, OpenCV silently clips the values to eight bits.
 _WIDER_TYPES = {
     **dict.fromkeys((".png", ".jp2", ".pgm", ".ppm", ".pnm"), ("uint16",)),
@@ -18,8 +23,11 @@ def decode_image(data: Any, out: np.ndarray | None = None) -> np.ndarray:
     """A C-contiguous image. With `out`, which must have its shape and type, the image is written there."""
     import cv2
 
+    encoded = np.frombuffer(data, np.uint8)
+    if encoded.data[:2] == b"\xff\xd8":
+        _check_jpeg(encoded.data)
     try:
-        image = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
+        image = cv2.imdecode(encoded, cv2.IMREAD_UNCHANGED)
     except cv2.error:
         image = None
     if image is None:
@@ -55,6 +63,25 @@ def encode_image(image: np.ndarray, extension: str, quality: int) -> bytearray:
     if not is_done:
         raise ValueError(f"OpenCV could not write an image of shape {image.shape} as {extension}")
     return bytearray(encoded)
+
+
+def _check_jpeg(data: memoryview) -> None:
+    """The decoder fills whatever a JPEG file lacks with grey, and reports success."""
+    at = 2
+    while at + 9 <= len(data) and data[at : at + 2] != _START_OF_SCAN:
+        marker = data[at + 1]
+        if data[at] != 0xFF or marker in _MARKERS_WITHOUT_LENGTH:
+            at += 1  # The decoder skips stray bytes too.
+            continue
+        if marker in _FRAME_MARKERS:
+            height, width = struct.unpack_from(">HH", data, at + 5)
+            if height * width > _MOST_JPEG_PIXELS_PER_BYTE * len(data):
+                raise ValueError(
+                    f"The JPEG image claims {height}x{width} pixels, but has only {len(data)} bytes."
+                )
+        at += 2 + (data[at + 2] << 8 | data[at + 3])
+    if data[-2:] != _END_OF_IMAGE and _END_OF_IMAGE not in bytes(data[at:]):
+        raise ValueError(f"The JPEG image is cut short: its {len(data)} bytes have no end marker.")
 
 
 def _swap_red_and_blue(image: np.ndarray, out: np.ndarray) -> np.ndarray:

@@ -98,8 +98,8 @@ def _mapping(mapping: Any) -> bytes:
 
 def _numpy(value: Any) -> bytes:
     if isinstance(value, np.dtype):
-        _, arguments, state = value.__reduce__()
-        return _call("numpy", "dtype", *arguments) + _value(state) + pickle.BUILD
+        reduced: Any = value.__reduce__()
+        return _call("numpy", "dtype", *reduced[1]) + _value(reduced[2]) + pickle.BUILD
     if isinstance(value, np.ndarray):
         return _call("numpy.core.numeric", "_frombuffer", value.tobytes(), value.dtype, value.shape, "C")
     if isinstance(value, np.datetime64 | np.timedelta64):

@@ -219,3 +219,23 @@ def test_a_scalar_codec_takes_pyspark_types_and_their_names():
             ScalarCodec(wrong)
     with pytest.raises(ValueError, match="needs the shape"):
         ScalarCodec("int").encode(UnischemaField("cell", np.int32, (1,)), 1)
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+def test_a_jpeg_must_be_whole_and_as_large_as_it_claims(progressive):
+    def jpeg(image):
+        stream = io.BytesIO()
+        # A comment that looks like the end of the image, as an embedded thumbnail's end does.
+        Image.fromarray(image).save(
+            stream, "jpeg", progressive=progressive, optimize=True, comment=b"\xff\xd9"
+        )
+        return stream.getvalue()
+
+    assert decode_image(jpeg(np.zeros((3000, 3000), np.uint8))).shape == (3000, 3000)
+    cell = jpeg(np.random.default_rng(0).integers(255, size=(48, 40, 3), dtype=np.uint8))
+    assert decode_image(cell + b"padding").tolist() == decode_image(cell).tolist()
+    for length in range(2, len(cell)):
+        with pytest.raises(ValueError, match=r"cut short|not an image"):
+            decode_image(cell[:length])
+    with pytest.raises(ValueError, match="claims 8000x8000"):
+        decode_image(cell.replace(struct.pack(">HH", 48, 40), struct.pack(">HH", 8000, 8000), 1))

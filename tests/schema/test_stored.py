@@ -85,10 +85,23 @@ def test_what_petastorm_pickles_loads(protocol):
 
 
 KEYS = [
-    *(np.int64(-200), np.uint8(255), np.float32(0.1), np.bool_(True), np.str_("é"), np.str_(""), np.bytes_(b"\xff")),
-    *(Decimal("1.50"), np.datetime64("2020-01-02"), np.datetime64("2021-01-02T03:04:05.678"), np.timedelta64(7, "s")),
+    *(
+        np.int64(-200),
+        np.uint8(255),
+        np.float32(0.1),
+        np.bool_(True),
+        np.str_("é"),
+        np.str_(""),
+        np.bytes_(b"\xff"),
+    ),
+    *(
+        Decimal("1.50"),
+        np.datetime64("2020-01-02"),
+        np.datetime64("2021-01-02T03:04:05.678"),
+        np.timedelta64(7, "s"),
+    ),
     *(dt.date(2022, 3, 4), dt.datetime(2023, 3, 4, 5), ("a", 1), 2**70),
-]  # fmt: skip
+]
 
 
 @pytest.mark.parametrize("key", KEYS, ids=repr)

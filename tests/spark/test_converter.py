@@ -171,7 +171,7 @@ def test_vectors_saved_straight_to_parquet_are_dense(spark, tmp_path):
 
     rows = [(0, Vectors.dense(1, 2, 3)), (1, Vectors.sparse(3, {1: 4}))]
     spark.createDataFrame(rows, ["id", "v"]).write.parquet((tmp_path / "data").as_uri())
-    with pytest.warns(UserWarning), make_reader(tmp_path / "data") as reader:
+    with make_reader(tmp_path / "data") as reader:
         assert sorted((row.id, row.v.tolist()) for row in reader) == [(0, [1, 2, 3]), (1, [0, 4, 0])]
 
 

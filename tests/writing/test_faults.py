@@ -32,7 +32,7 @@ def ids_in(folder, **options):
 
 
 def crash_images(folder, copies, action):
-    """What a kill would leave at each step: the folder's files as they are at that moment."""
+    """What a kill would leave at each step: the files as they are at that moment."""
     images = []
 
     def copy():
@@ -70,8 +70,9 @@ from petastorm_repeat import write_dataset
 from petastorm_repeat.unischema import Unischema, UnischemaField
 resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
 schema = Unischema("S", [UnischemaField("id", np.int64, ())])
+rows = ({"id": i} for i in range(10**6))
 try:
-    write_dataset(sys.argv[1], schema, ({"id": i} for i in range(10**6)), row_group_size_mb=0.01, overwrite=True)
+    write_dataset(sys.argv[1], schema, rows, row_group_size_mb=0.01, overwrite=True)
 except OSError as error:
     print(error)
 """
