@@ -29,11 +29,12 @@ def build(pipeline: Pipeline) -> tf.data.Dataset:
 
     # The operations up to the last that needs an epoch's bounds are made anew for each pass.
     inner = max((number + 1 for number, op in enumerate(operations) if op.within_pass), default=0)
+    callers: list[tf.data.Dataset] = []  # Newer TensorFlow forgets a Python function with its dataset.
     if inner:
-        dataset = _pass_by_pass(pipeline, packer, feed, operations[:inner])
+        dataset = _pass_by_pass(pipeline, packer, feed, operations[:inner], callers)
     else:
         read = seeking(feed, pipeline.source, feed.read)
-        dataset = _elements(pipeline, packer, read, tf.constant(UNSTARTED))
+        dataset = _elements(pipeline, packer, read, tf.constant(UNSTARTED), callers)
     for operation in operations[inner:]:
         dataset = operation.apply(dataset)
 
@@ -42,7 +43,7 @@ def build(pipeline: Pipeline) -> tf.data.Dataset:
         dataset = dataset.apply(tf.data.experimental.assert_cardinality(cardinality))
     dataset = dataset.with_options(own_options(pipeline.is_sharded, pipeline.is_random, pipeline.options))
     # The graph refers to Python functions by name alone. These keep them and the reader alive.
-    dataset._petastorm_repeat_pipeline = pipeline
+    dataset._petastorm_repeat_pipeline, dataset._petastorm_repeat_callers = pipeline, callers
     weakref.finalize(dataset, feed.close).atexit = False
     return dataset
 
@@ -52,20 +53,21 @@ def _counting() -> tf.data.Dataset:
 
 
 def _elements(
-    pipeline: Pipeline, packer: Packer, read: Callable[[bytes], Any], mark: tf.Tensor
+    pipeline: Pipeline, packer: Packer, read: Callable[[bytes], Any], mark: tf.Tensor, callers: list
 ) -> tf.data.Dataset:
     def step(mark: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, tuple]:
         mark, exists, *parcel = call_python(read, [mark], [tf.string, tf.bool, *packer.dtypes])
         return tf.ensure_shape(mark, []), (tf.ensure_shape(exists, []), tuple(parcel))
 
     steps = _counting().scan(mark, as_written(step))
+    callers.append(steps)
     parcels = steps.take_while(as_written(lambda exists, parcel: exists), name=REFUSAL)
     elements = packer.elements(parcels.map(as_written(lambda exists, parcel: parcel)), pipeline.arrange)
     return with_spec(tf.data.experimental.to_variant(elements), pipeline.source_spec())
 
 
 def _pass_by_pass(
-    pipeline: Pipeline, packer: Packer, feed: Feed, operations: Sequence[Operation]
+    pipeline: Pipeline, packer: Packer, feed: Feed, operations: Sequence[Operation], callers: list
 ) -> tf.data.Dataset:
     shuffles = [operation.shuffle for operation in operations if operation.shuffle is not None]
     ignores_errors = any(operation.name == "ignore_errors" for operation in operations)
@@ -79,12 +81,13 @@ def _pass_by_pass(
         return mark, (tf.ensure_shape(exists, []), mark, tf.ensure_shape(seeds, [len(shuffles), 2]))
 
     def one_pass(exists: tf.Tensor, mark: tf.Tensor, seeds: tf.Tensor) -> tf.data.Dataset:
-        dataset, unused_seeds = _elements(pipeline, packer, read, mark), tf.unstack(seeds)
+        dataset, unused_seeds = _elements(pipeline, packer, read, mark, callers), tf.unstack(seeds)
         for operation in operations:
             arguments = [] if operation.shuffle is None else [unused_seeds.pop(0)]
             dataset = operation.apply(dataset, *arguments)
         return dataset
 
     passes = _counting().scan(tf.constant(UNSTARTED), as_written(open_pass))
+    callers.append(passes)
     passes = passes.take_while(as_written(lambda exists, mark, seeds: exists), name=REFUSAL)
     return passes.flat_map(as_written(one_pass))

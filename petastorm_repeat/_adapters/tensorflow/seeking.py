@@ -31,7 +31,8 @@ def sources_of(dataset: tf.data.Dataset, above: tuple[str, ...] = ()) -> Iterato
 
 def position_after(pipeline: Pipeline, above: tuple[str, ...], elements: int) -> Position | None:
     """None where only reading the elements would tell."""
-    unit, recipe = pipeline.shard_unit, pipeline.recipe
+    recipe = pipeline.recipe
+    unit = recipe.batch_size if recipe.spans_passes else pipeline.shard_unit
     is_simple = pipeline.has_only(*_KEEP_THE_ROWS) and all(name in _ONE_TO_ONE for name in above)
     if not is_simple or unit is None or pipeline.resumed is not None:
         return None
