@@ -21,7 +21,8 @@ def is_among_workers() -> bool:
     """Whether this process has joined a cluster, which a multi-worker strategy does before any dataset."""
     if not tf.compat.v1.executing_eagerly_outside_functions():
         return False
-    return tf.DeviceSpec.from_string(tf.config.list_logical_devices("CPU")[0].name).job != "localhost"
+    job = tf.DeviceSpec.from_string(tf.config.list_logical_devices("CPU")[0].name).job
+    return job not in (None, "localhost")
 
 
 def hides_length(is_sharded: bool, cardinality: int) -> bool:
