@@ -58,6 +58,10 @@ def compare(prepare, dataset, reader, runs):
     }
 
 
+def loop(batches):
+    return lambda: sum(len(batch.id) for batch in batches)
+
+
 def added_time(scale, runs):
     import tensorflow as tf
 
@@ -66,24 +70,37 @@ def added_time(scale, runs):
     def read_only(dataset):
         return tf.function(lambda: dataset.reduce(0, lambda rows, batch: rows + tf.size(batch.id)))
 
-    def train(dataset):
+    def train(dataset, hidden=None):
         layers = tf.keras.layers
-        model = tf.keras.Sequential([tf.keras.Input((784,)), layers.Dense(128, "relu"), layers.Dense(10)])
+        hidden = hidden or [layers.Dense(128, "relu")]
+        model = tf.keras.Sequential([tf.keras.Input((784,)), *hidden, layers.Dense(10)])
         model.compile("adam", tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True))
         pairs = dataset.map(lambda batch: (tf.cast(batch.image, tf.float32) / 255, batch.id % 10))
         return lambda: model.fit(pairs, shuffle=False, verbose=0)
 
+    def convolve(dataset):
+        layers = tf.keras.layers
+        stack = [layers.Reshape((28, 28, 1)), layers.Conv2D(8, 3, 2, activation="relu"), layers.Flatten()]
+        return train(dataset, stack)
+
+    models = {"Keras fit, one dense layer": train, "Keras fit, one convolution": convolve}
     results = {}
     for name, write, rows, buffer, batch, consumers in [
         ("table", write_table, 2_000_000, 100_000, 1024, {"reading alone": read_only}),
-        ("arrays", write_arrays, 240_000, 10_000, 256, {"reading alone": read_only, "Keras fit": train}),
+        ("arrays", write_arrays, 240_000, 10_000, 256, {"reading alone": read_only, **models}),
     ]:
         with tempfile.TemporaryDirectory() as folder:
             write(folder, max(int(rows * scale), batch))
             with make_batch_reader(folder, seed=0) as reader:
                 dataset = make_petastorm_dataset(reader).unbatch().shuffle(buffer).batch(batch)
                 for consumer, prepare in consumers.items():
-                    results[f"{name}, batches of {batch}, {consumer}"] = compare(prepare, dataset, reader, runs)
+                    results[f"{name}, batches of {batch}, {consumer}"] = compare(
+                        prepare, dataset, reader, runs
+                    )
+            with make_batch_reader(folder, seed=0, shuffle_buffer_size=buffer, batch_size=batch) as reader:
+                results[f"{name}, batches of {batch}, Python loop"] = compare(
+                    loop, reader.epoch(0), reader, runs
+                )
     return results
 
 

@@ -12,7 +12,6 @@ import warnings
 from pathlib import Path
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-warnings.simplefilter("ignore", FutureWarning)  # Petastorm uses parts of pyarrow that are deprecated.
 
 import petastorm
 import petastorm.tf_utils
@@ -49,6 +48,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--html", type=Path, help="also write the first report, with a plot of each epoch")
     arguments = parser.parse_args()
+    warnings.simplefilter("ignore", FutureWarning)  # Petastorm uses parts of pyarrow that are deprecated.
 
     with tempfile.TemporaryDirectory() as folder:
         pq.write_table(pa.table({"id": range(ROWS)}), Path(folder, "rows.parquet"), row_group_size=100)

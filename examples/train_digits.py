@@ -1,4 +1,4 @@
-"""Write scikit-learn's handwritten digits to Parquet, train Keras on them, and show that each epoch was exact.
+"""Write scikit-learn's digits to Parquet, train Keras on them, and show that each epoch was exact.
 
 python examples/train_digits.py [--epochs 10] [--html epochs.html]
 """

@@ -58,7 +58,9 @@ def _inspect(arguments: argparse.Namespace) -> int:
     for each in (*sizes.columns, *columns.columns):
         each.overflow = "fold"
     console = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 200)
-    console.print("{rows:,} rows, {files:,} files, {row_groups:,} row groups, {bytes:,} bytes".format(**facts))
+    console.print(
+        "{rows:,} rows, {files:,} files, {row_groups:,} row groups, {bytes:,} bytes".format(**facts)
+    )
     console.print(sizes, columns)
     return 0
 
@@ -79,7 +81,9 @@ def _audit_shard(arguments: argparse.Namespace, shard: int | None, progress: Pro
         "schema_fields": names + (arguments.columns or []),
         "row_id_field": None if arguments.key else _ROW_ID,
         "cur_shard": shard,
-        **{name: getattr(arguments, name) for name in _READER_OPTIONS if getattr(arguments, name) is not None},
+        **{
+            name: getattr(arguments, name) for name in _READER_OPTIONS if getattr(arguments, name) is not None
+        },
     }
     if arguments.rows and arguments.batch_size is not None:
         raise ValueError("--batch-size is an option of the batch reader. Leave out either it or --rows.")
@@ -134,7 +138,10 @@ _READER_OPTIONS: dict[str, dict[str, Any]] = {
     "shuffle_row_drop_partitions": {"type": int},
     "batch_size": {"type": _positive},
     "drop_final_batch": _SWITCH,
-    "shard_count": {"type": _positive, "help": "without --cur-shard, run every shard and merge their reports"},
+    "shard_count": {
+        "type": _positive,
+        "help": "without --cur-shard, run every shard and merge their reports",
+    },
     "shard_remainder": {"choices": ("keep", "drop", "pad")},
     "reshard_each_epoch": _SWITCH,
     "reader_pool_type": {"choices": ("thread", "process", "dummy")},
@@ -161,9 +168,13 @@ def _parser() -> argparse.ArgumentParser:
 
     audit = command(_audit, "read some epochs, and check that each delivers every row once")
     audit.add_argument("url")
-    audit.add_argument("--key", action="append", help="a key column; repeat it for several (default: row number)")
+    audit.add_argument(
+        "--key", action="append", help="a key column; repeat it for several (default: row number)"
+    )
     audit.add_argument("--epochs", type=_positive, default=2, help="default: 2")
-    audit.add_argument("--columns", action="append", help="also read and decode the columns with this pattern")
+    audit.add_argument(
+        "--columns", action="append", help="also read and decode the columns with this pattern"
+    )
     audit.add_argument("--rows", action="store_true", help="use make_reader, not make_batch_reader")
     options = audit.add_argument_group("reader options", "as make_batch_reader takes them")
     options.add_argument("--cur-shard", type=int)

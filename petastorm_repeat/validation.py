@@ -63,7 +63,7 @@ class EpochValidator:
         self._recorder.record(whole_number("epoch", epoch, minimum=0), self._key.collected(keys))
 
     def report(self, *, allow_missing: int = 0) -> EpochReport:
-        """What has been recorded so far. An epoch may lack `allow_missing` samples, as to `drop_remainder`."""
+        """What has been recorded so far. Each epoch may lack up to `allow_missing` samples."""
         allowed = whole_number("allow_missing", allow_missing, minimum=0) + self._expected.allow_missing
         whole, passes = self._expected.whole, self._recorder.passes(self._expected.rows)
         runs = [one.keys for one in passes] + ([whole.keys] if whole else [])
@@ -77,7 +77,7 @@ class EpochValidator:
         self.report(allow_missing=allow_missing).assert_exact()
 
     def keras_callback(self, on_fault: str = "warn", *, allow_missing: int = 0) -> Any:
-        """A callback that checks after each of Keras's epochs, and on a fault will "warn", "stop" or "raise"."""
+        """A callback that checks after each Keras epoch. On a fault it will "warn", "stop" or "raise"."""
         one_of("on_fault", on_fault, ("warn", "stop", "raise"))
         whole_number("allow_missing", allow_missing, minimum=0)
         from petastorm_repeat._validation.keras_callback import EpochCheck
@@ -125,20 +125,26 @@ class EpochReport:
         """
         given = [] if isinstance(reports, str | os.PathLike | EpochReport) else list(reports)
         if not given or not all(isinstance(each, str | os.PathLike | EpochReport) for each in given):
-            raise ValueError(f"merge() takes a list of reports or of their paths, but got {given or reports!r}.")
+            raise ValueError(
+                f"merge() takes a list of reports or of their paths, but got {given or reports!r}."
+            )
         tallier: Tallier = LocalTallier()
         if spark is not None:
             if any(isinstance(each, EpochReport) for each in given):
-                raise ValueError("Spark merges files, but got a report. Save each report, and pass the paths.")
+                raise ValueError(
+                    "Spark merges files, but got a report. Save each report, and pass the paths."
+                )
             from petastorm_repeat._validation.spark_tally import SparkTallier
 
             tallier = SparkTallier(spark)
         logs = [each._log if isinstance(each, EpochReport) else saved.open_log(each) for each in given]
-        labels = [f"report {i}" if isinstance(each, EpochReport) else str(each) for i, each in enumerate(given)]
+        labels = [
+            f"report {i}" if isinstance(each, EpochReport) else str(each) for i, each in enumerate(given)
+        ]
         return cls(merge_logs(logs, labels), tallier)
 
     def to_html(self, path: _Path) -> None:
-        """Write one self-contained page: a plot of storage against delivery for each epoch, and the faults."""
+        """Write one self-contained page, with each epoch's plot and a table of the faulty keys."""
         with saved.replacing(path) as stream:
             stream.write(page.as_page(self._log, self.epochs).encode())
 

@@ -35,7 +35,9 @@ def faults(epochs: Sequence[Epoch]) -> list[str]:
     faulty = [epoch for epoch in epochs if not epoch.ok]
     lines = [_describe(epoch) for epoch in faulty[:_EPOCHS_DESCRIBED]]
     further = len(faulty) - len(lines)
-    return lines + ([f"There are faults in {_counted(further, 'more pass', 'more passes')}."] if further else [])
+    return lines + (
+        [f"There are faults in {_counted(further, 'more pass', 'more passes')}."] if further else []
+    )
 
 
 def _describe(epoch: Epoch) -> str:
@@ -46,7 +48,9 @@ def _describe(epoch: Epoch) -> str:
 
 
 def _examples(found: Faults) -> str:
-    shown = [text if len(text := repr(key)) <= 80 else text[:77] + "..." for key in found.keys[:_EXAMPLE_KEYS]]
+    shown = [
+        text if len(text := repr(key)) <= 80 else text[:77] + "..." for key in found.keys[:_EXAMPLE_KEYS]
+    ]
     return ", ".join(shown + ["..."] * (len(found.keys) > _EXAMPLE_KEYS))
 
 
@@ -57,7 +61,9 @@ def _counted(count: int, one: str, several: str = "") -> str:
 def causes(log: Log, epochs: Sequence[Epoch]) -> list[str]:
     if not any(epoch.complete for epoch in epochs):
         if not epochs:
-            return ["nothing was recorded. Iterate over what watch() returned, not over what was passed to it."]
+            return [
+                "nothing was recorded. Iterate over what watch() returned, not over what was passed to it."
+            ]
         return ["every pass was stopped early. Run one to its end; for a repeated stream, pass epoch_size."]
     found = (_cause(log, epochs, place) for place, epoch in enumerate(epochs) if not epoch.ok)
     return list(dict.fromkeys(cause for cause in found if cause))[:3]
@@ -89,7 +95,7 @@ def _cause(log: Log, epochs: Sequence[Epoch], place: int) -> str | None:
             "Pass the dataset's URL, the reader or the keys as `expected`."
         )
     if epoch._unexpected:
-        return "`expected` names other data or another selection than the pipeline reads, or a step changes keys."
+        return "`expected` names other data or another selection than is read, or a step changes the keys."
     if not repeated and epoch._lost:
         return _cause_of_loss(log, epochs, place)
     return None
@@ -102,7 +108,7 @@ def _cause_of_loss(log: Log, epochs: Sequence[Epoch], place: int) -> str:
         return f"shards that were left out of the merge: there is no report from shard {absent}."
     if epoch.count == 0 or any(_continues(epoch, one) for one in _abandoned_before(log, epochs, place)):
         return (
-            "a reader continued mid-pass: the pass began where the one before had stopped. Reset the reader "
+            "a reader continued mid-pass: the pass began where the last had stopped. Reset the reader "
             "or open a new one for each pass, or use petastorm_repeat's make_petastorm_dataset, which does."
         )
     sizes = [one.batch_size or 0 for one in epoch._passes]
@@ -116,7 +122,7 @@ def _cause_of_loss(log: Log, epochs: Sequence[Epoch], place: int) -> str:
         return "a TransformSpec that drops rows. Pass the keys that it keeps as `expected`."
     complete = [other for other in epochs if other.complete]
     if epoch is complete[0] and len(complete) > 1 and all(other.ok for other in complete[1:]):
-        return "a reader continued mid-pass: only the first epoch is short, as after a peek or a resumed state."
+        return "a reader continued mid-pass: only the first epoch is short, as after a peek or a resume."
     return (
         "a step that loses rows: a dropped last batch, a filter, a take() or a shard. If this is one worker's "
         "share, merge the workers' reports."
@@ -136,7 +142,10 @@ def _abandoned_before(log: Log, epochs: Sequence[Epoch], place: int) -> Iterator
 
 def _continues(epoch: Epoch, abandoned: Epoch) -> bool:
     if not epoch._missing:  # A lone shard knows only its count.
-        return epoch._lost >= abandoned.count and not np.isin(abandoned._tally.stored_at, epoch._tally.stored_at).any()
+        return (
+            epoch._lost >= abandoned.count
+            and not np.isin(abandoned._tally.stored_at, epoch._tally.stored_at).any()
+        )
     taken = abandoned._tally.stored_at
     return bool(len(taken) and np.isin(taken, epoch._missing.column("stored_at")).all())
 
@@ -156,12 +165,18 @@ def notes(log: Log, epochs: Sequence[Epoch]) -> list[str]:
     lines = []
     if log.lone_shard and log.lone_shard.shard:
         index, count = log.lone_shard.shard
-        lines.append(f"This is shard {index} of {count}. Merge the shards' reports to check that they cover the data.")
+        lines.append(
+            f"This is shard {index} of {count}. Merge the shards' reports to check that they cover the data."
+        )
     if log.expected is None and any(epoch.complete for epoch in epochs):
-        lines.append("The first complete epoch stands for what is expected. Pass `expected` to check that one too.")
+        lines.append(
+            "The first complete epoch stands for what is expected. Pass `expected` to check that one too."
+        )
     unfinished = [str(epoch.number) for epoch in epochs if epoch.number is not None and not epoch.complete]
     if unfinished:
-        lines.append(f"Not every worker finished epoch {', '.join(unfinished)}, so losses there are not counted.")
+        lines.append(
+            f"Not every worker finished epoch {', '.join(unfinished)}, so losses there are not counted."
+        )
     return lines
 
 

@@ -37,7 +37,9 @@ class Faults:
         return self.table.column(name).to_numpy()
 
     def each_sample(self) -> list[Any]:
-        return [key for key, amount in zip(self.keys, self.amounts.tolist(), strict=True) for _ in range(amount)]
+        return [
+            key for key, amount in zip(self.keys, self.amounts.tolist(), strict=True) for _ in range(amount)
+        ]
 
 
 class Epoch:

@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from petastorm_repeat._schema.stored import ROWGROUPS_INDEX_KEY, load_indexes
@@ -40,7 +39,11 @@ def expectation(expected: Any, key: Key) -> Expectation:
         return _of_reader(expected, key)
     # Listing a reader or a pipeline would use it up, or never end.
     is_pipeline = hasattr(expected, "last_row_consumed") or hasattr(expected, "element_spec")
-    if is_pipeline or isinstance(expected, bytes) or not isinstance(expected, Iterable | pa.Array | pa.ChunkedArray):
+    if (
+        is_pipeline
+        or isinstance(expected, bytes)
+        or not isinstance(expected, Iterable | pa.Array | pa.ChunkedArray)
+    ):
         raise TypeError(
             "expected must be a collection of keys, a dataset's URL or a petastorm_repeat reader, but got a "
             f"{type(expected).__module__}.{type(expected).__name__}. For n numbered rows, pass range(n); for "
@@ -55,8 +58,8 @@ def _of_reader(reader: Any, key: Key) -> Expectation:
     edited = [field[0] for field in spec.edit_fields if field[0] in key.names] if spec else []
     if edited and spec.func is not None:
         raise ValueError(
-            f"The key must be stored as it is delivered, but the reader's TransformSpec makes {edited}. Open the "
-            "reader with row_id_field='row' and pass key='row', or pass the expected keys as a collection."
+            f"The key must be stored as it is delivered, but the reader's TransformSpec makes {edited}. "
+            "Open the reader with row_id_field='row' and pass key='row', or pass the expected keys."
         )
     found = _StoredKeys(reader.dataset.listing, key, reader).read()
     assert found.whole is not None
@@ -64,13 +67,17 @@ def _of_reader(reader: Any, key: Key) -> Expectation:
     may_drop_rows = bool(spec and spec.func and options.batched)
     left_out = total % shard.count if shard.remainder == "drop" else 0
     rows: int | None = (total - left_out) // shard.count + (shard.index < (total - left_out) % shard.count)
-    is_thinned = options.predicate is not None or options.filters or options.ngram is not None or may_drop_rows
+    is_thinned = (
+        options.predicate is not None or options.filters or options.ngram is not None or may_drop_rows
+    )
     if shard.count > 1 and shard.remainder == "keep" and is_thinned:
         # Such shards are dealt before rows are chosen, so only the reader's own promise can be checked.
         rows = None if shard.each_epoch else reader.num_rows
     return replace(
         found,
-        whole=replace(found.whole, left_out=left_out, padded=shard.remainder == "pad", transformed=may_drop_rows),
+        whole=replace(
+            found.whole, left_out=left_out, padded=shard.remainder == "pad", transformed=may_drop_rows
+        ),
         shard=(shard.index, shard.count) if shard.count > 1 else None,
         rows=rows,
         allow_missing=_dropped_with_final_batch(options, total, None if may_drop_rows else rows),
@@ -92,11 +99,13 @@ class _StoredKeys:
     def __init__(self, listing: Listing, key: Key, reader: Any = None):
         self._listing, self._key = listing, key
         self._options = options = getattr(reader, "_options", None)
-        self._ngram = getattr(reader, "ngram", None)
+        self._ngram: Any = getattr(reader, "ngram", None)
         self._filters = Filters(options.filters) if options and options.filters else None
         self._row_id = options and options.row_id_field
         self._groups: set[int] | None = None
-        self._firsts: dict[int, tuple[int, int]] = {}  # Each file's first row and row group, where they matter.
+        self._firsts: dict[
+            int, tuple[int, int]
+        ] = {}  # Each file's first row and row group, where they matter.
         if options and options.rowgroup_selector is not None:
             indexes = load_indexes(listing.sidecar[ROWGROUPS_INDEX_KEY])
             self._groups = set(options.rowgroup_selector.select_row_groups(indexes))
@@ -126,7 +135,9 @@ class _StoredKeys:
         first_row, first_group = self._firsts.get(id(file.file), (0, 0))
         decode = self._options is None or self._options.decode_codecs
         for group in range(file.parquet.num_row_groups):
-            rows = Rows(file, group, decode=decode, row_ids=(self._row_id, first_row) if self._row_id else None)
+            rows = Rows(
+                file, group, decode=decode, row_ids=(self._row_id, first_row) if self._row_id else None
+            )
             first_row += len(rows)
             if self._groups is None or first_group + group in self._groups:
                 self._select(rows)
@@ -139,7 +150,9 @@ class _StoredKeys:
         if options is None:
             return
         if self._filters is not None and len(rows):
-            rows.keep(self._filters.mask(pa.table({name: rows.stored(name) for name in self._filters.columns})))
+            rows.keep(
+                self._filters.mask(pa.table({name: rows.stored(name) for name in self._filters.columns}))
+            )
         if options.predicate is not None and len(rows):
             rows.keep(user_code.predicate_mask(options.predicate, rows, batched=options.batched))
         rows.fill_nulls(options.fill_nulls)
@@ -154,13 +167,15 @@ class _StoredKeys:
     def _window_keys(self, rows: Rows) -> pa.Table:
         """A window's key is that of its first step that has the field."""
         ngram, parts = self._ngram, []
+        steps = range(min(ngram.fields), max(ngram.fields) + 1)
+        step_names = [ngram.get_field_names_at_timestep(step) for step in steps]
         starts = user_code.window_starts(ngram, rows)
-        for name in self._key.names or [None]:
-            steps = [step for step in sorted(ngram.fields) if name in ngram.get_field_names_at_timestep(step)]
-            if name is None or not steps:
+        for name in self._key.names or ["a function"]:
+            offset = next((place for place, names in enumerate(step_names) if name in names), None)
+            if offset is None:
                 raise ValueError(
-                    f"With an NGram, the key must name a field of one of its steps, but got {name or 'a function'!r}. "
+                    f"With an NGram, the key must name a field of one of its steps, but got {name}. "
                     "Add the key's field to a step, or pass the expected keys as a collection."
                 )
-            parts.append(rows.stored(name).take(starts + np.int64(steps[0] - min(ngram.fields))))
+            parts.append(rows.stored(name).take(starts + offset))
         return keys.key_table(parts)

@@ -92,7 +92,11 @@ def _children(element: Any) -> Sequence[Any]:
     else:
         values = element if isinstance(element, tuple | list) else ()
     # A list of plain values can be long, and holds no fields.
-    return [v for v in values if isinstance(v, Mapping | tuple) or (isinstance(v, list) and v and _own_names(v[0]))]
+    return [
+        v
+        for v in values
+        if isinstance(v, Mapping | tuple) or (isinstance(v, list) and v and _own_names(v[0]))
+    ]
 
 
 def _find(element: Any, name: str) -> Any:

@@ -58,15 +58,24 @@ def _facts(file: OpenFile) -> _FileFacts:
         for number, group in enumerate(groups):
             known = group.column(leaf).statistics
             # In a nested column the statistics count empty lists and null members too.
-            if known is not None and known.has_null_count and not (field.type.num_fields and known.null_count):
+            if (
+                known is not None
+                and known.has_null_count
+                and not (field.type.num_fields and known.null_count)
+            ):
                 present[field.name] += group.num_rows - known.null_count
             elif group.num_rows:
                 present[field.name] += group.num_rows - file.read(number, field.name).null_count
         leaf += _leaves(field.type)
     for name in partitions.names:
         present[name] = footer.num_rows * (file.file.partition.get(name) is not None)
-    types = {name: str((partitions if name in partitions.names else file.schema).field(name).type) for name in file.names}
-    return _FileFacts([group.num_rows for group in groups], [g.total_byte_size for g in groups], types, present)
+    types = {
+        name: str((partitions if name in partitions.names else file.schema).field(name).type)
+        for name in file.names
+    }
+    return _FileFacts(
+        [group.num_rows for group in groups], [g.total_byte_size for g in groups], types, present
+    )
 
 
 def _leaves(kind: pa.DataType) -> int:

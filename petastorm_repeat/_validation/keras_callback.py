@@ -19,7 +19,7 @@ class EpochCheck(keras.callbacks.Callback):
         self._faults_told = 0
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        # With steps_per_epoch, a pass may well last several of Keras's epochs, so an unfinished one is no fault.
+        # With steps_per_epoch, a pass may last several of Keras's epochs: an unfinished one is no fault.
         report = self._make_report()
         faulty = sum(not each.ok for each in report.epochs)
         if faulty > self._faults_told:

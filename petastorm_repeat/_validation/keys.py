@@ -21,7 +21,9 @@ def as_numpy(value: Any) -> Any:
         value = value.detach().cpu()
     if hasattr(value, "numpy"):
         return value.numpy()
-    is_foreign = hasattr(value, "__array__") and not isinstance(value, np.ndarray | pa.Array | pa.ChunkedArray)
+    is_foreign = hasattr(value, "__array__") and not isinstance(
+        value, np.ndarray | pa.Array | pa.ChunkedArray
+    )
     return np.asarray(value) if is_foreign else value
 
 
@@ -71,7 +73,7 @@ def key_table(parts: Sequence[Any]) -> pa.Table:
     columns = [key_column(part) for part in parts]
     if len({len(column) for column in columns}) != 1:
         raise ValueError(
-            f"Each part of a key needs one value for each sample, but got {[len(c) for c in columns]} values. "
+            f"Each part of a key needs one value for each sample, but got {list(map(len, columns))}. "
             "A key function returns several keys as a list or an array; a tuple is one key of several parts."
         )
     return pa.Table.from_arrays(columns, [f"key_{part}" for part in range(len(columns))])
@@ -152,7 +154,9 @@ def join(tables: Sequence[pa.Table], schema: pa.Schema | None = None) -> pa.Tabl
     try:
         alike = [table if table.schema == schema else table.cast(schema) for table in filled]
     except pa.ArrowInvalid as error:
-        raise TypeError(f"Integer keys must fit one 64-bit type, signed or not: {error}. {_REMEDY}") from error
+        raise TypeError(
+            f"Integer keys must fit one 64-bit type, signed or not: {error}. {_REMEDY}"
+        ) from error
     return pa.concat_tables(alike) if alike else schema.empty_table()
 
 

@@ -15,6 +15,7 @@ _MOST_PLOTS, _MOST_MARKS, _MOST_KEYS = 48, 400, 2000
 # The plot's frame within its 300 by 280 picture. Samples that have one position only go in a strip beside it.
 _LEFT, _TOP, _WIDTH, _HEIGHT, _STRIP = 46, 18, 232, 226, 10
 
+_LOADS_NOTHING = "default-src 'none'; style-src 'unsafe-inline'"
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1c2430; background: #fff; max-width: 1000px;
   margin: 24px auto; padding: 0 16px; }
@@ -24,14 +25,15 @@ p { overflow-wrap: anywhere; margin: 6px 0; }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; margin: 12px 0; }
 th, td { padding: 3px 12px; text-align: right; border-bottom: 1px solid #dde2e8; }
 .keys td:nth-child(2), .keys th:nth-child(2) { text-align: left; }
-.keys td:nth-child(2) { font-family: monospace; white-space: pre-wrap; overflow-wrap: anywhere; min-width: 6em; }
+.keys td:nth-child(2) { font-family: monospace; white-space: pre-wrap;
+  overflow-wrap: anywhere; min-width: 6em; }
 .wrong { color: #b3261e; } .exact { color: #176b3a; }
 .plots { display: grid; grid-template-columns: repeat(auto-fill, minmax(280px, 1fr)); gap: 16px; }
 figure { margin: 0; } figcaption { text-align: center; font-weight: 600; }
 svg text { font-size: 10px; fill: #4a5565; }
 .legend svg { width: 14px; height: 14px; vertical-align: -2px; margin: 0 3px 0 12px; }
 path, rect { fill: none; stroke-linecap: round; } rect { stroke: #b9c1cc; }
-.sample { stroke: #3d74b8; stroke-width: 2.2; opacity: .65; } .few { stroke-width: 5; }
+.sample { stroke: #3d74b8; stroke-width: 2.2; opacity: .65; } .sample.few { stroke-width: 5; }
 .repeated { stroke: #c62f1f; } .missing { stroke: #a86400; } .unexpected { stroke: #7b3fb5; }
 """
 # Each kind has a shape of its own, so that colour is not the only sign.
@@ -54,7 +56,7 @@ def as_page(log: Log, epochs: Sequence[Epoch]) -> str:
     parts = [
         '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
-        """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">""",
+        f'<meta http-equiv="Content-Security-Policy" content="{_LOADS_NOTHING}">',
         f"<title>Epoch report</title><style>{_STYLE}</style></head><body>",
         f'<h1 class="{"exact" if diagnosis.is_exact(epochs) else "wrong"}">{escape(verdict)}</h1>',
         *(f"<p>{escape(line)}</p>" for line in lines),
@@ -69,9 +71,11 @@ def as_page(log: Log, epochs: Sequence[Epoch]) -> str:
 def _table(headings: Sequence[str], rows: Iterable[tuple[str, Sequence[str]]], kind: str) -> str:
     head = "".join(f'<th scope="col">{heading}</th>' for heading in headings)
     body = "\n".join(
-        f'<tr class="{style}">{"".join(f"<td>{escape(cell)}</td>" for cell in row)}</tr>' for style, row in rows
+        f'<tr class="{style}">{"".join(f"<td>{escape(cell)}</td>" for cell in row)}</tr>'
+        for style, row in rows
     )
-    return f'<div class="scroll"><table class="{kind}"><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table></div>'
+    content = f"<thead><tr>{head}</tr></thead><tbody>{body}</tbody>"
+    return f'<div class="scroll"><table class="{kind}">{content}</table></div>'
 
 
 def _summary(epochs: Sequence[Epoch]) -> str:
@@ -85,14 +89,15 @@ def _plots(log: Log, epochs: Sequence[Epoch]) -> str:
     shown = [epochs[i] for i in sorted(by_interest[:_MOST_PLOTS])]
     side = "storage position" if log.expected else "position in the first epoch"
     legend = "".join(
-        f'<svg viewBox="0 0 14 14"><path class="{kind} {"few" * (kind == "sample")}" d="M7 7{shape}"/></svg>{kind}'
+        f'<svg viewBox="0 0 14 14"><path class="{kind} few" d="M7 7{shape}"/></svg>{kind}'
         for kind, shape in _SHAPES.items()
     )
     left_out = f" {len(shown)} of {len(epochs):,} passes are plotted." if len(shown) < len(epochs) else ""
     workers = " The workers follow one another from left to right." if len(log.workers) > 1 else ""
     return (
-        "<h2>Where each sample came from</h2><p>Storage order is a diagonal, and a full shuffle an even cloud. "
-        f'A long epoch shows a sample of its points and faults.{workers}{left_out}</p><p class="legend">{legend}</p>'
+        "<h2>Where each sample came from</h2><p>Storage order is a diagonal, and a full shuffle an even "
+        f"cloud. A long epoch shows a sample of its points and faults.{workers}{left_out}</p>"
+        f'<p class="legend">{legend}</p>'
         f'<div class="plots">{"".join(_plot(epoch, side) for epoch in shown)}</div>'
     )
 
@@ -142,7 +147,11 @@ def _faulty_keys(epochs: Sequence[Epoch]) -> str:
     found = [
         (epoch, kind, faults)
         for epoch in epochs
-        for kind, faults in (("repeated", epoch._repeated), ("missing", epoch._missing), ("unexpected", epoch._unexpected))
+        for kind, faults in (
+            ("repeated", epoch._repeated),
+            ("missing", epoch._missing),
+            ("unexpected", epoch._unexpected),
+        )
         if faults
     ]
     if not found:
@@ -150,10 +159,23 @@ def _faulty_keys(epochs: Sequence[Epoch]) -> str:
     total = sum(len(faults.keys) for _, _, faults in found)
     share = total if total <= _MOST_KEYS else max(1, _MOST_KEYS // len(found))
     rows = [
-        ("", (table.cells(epoch)[0], key if isinstance(key, str) else repr(key), kind, f"{seen:,}", f"{wanted:,}"))
+        (
+            "",
+            (
+                table.cells(epoch)[0],
+                key if isinstance(key, str) else repr(key),
+                kind,
+                f"{seen:,}",
+                f"{wanted:,}",
+            ),
+        )
         for epoch, kind, faults in found
-        for key, seen, wanted in zip(faults.keys[:share], faults.column("seen"), faults.column("wanted"), strict=False)
+        for key, seen, wanted in zip(
+            faults.keys[:share], faults.column("seen"), faults.column("wanted"), strict=False
+        )
     ]
-    left_out = f"<p>{len(rows):,} of {total:,} are listed; the saved report holds all.</p>" * (len(rows) < total)
+    left_out = f"<p>{len(rows):,} of {total:,} are listed; the saved report holds all.</p>" * (
+        len(rows) < total
+    )
     headings = ("epoch", "key", "fault", "times seen", "times expected")
     return f"<h2>Faulty keys</h2>{left_out}{_table(headings, rows, 'keys')}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +15,16 @@ from petastorm_repeat._validation.log import Pass, Run
 # A piece costs some hundred bytes, so pieces are joined once there are this many.
 _PIECES_PER_CHUNK = 256
 
+# A table of keys, or plain integers as a NumPy array, which is several times cheaper to make.
+_Piece: TypeAlias = Any
+
+
+def _piece(parts: Sequence[Any]) -> _Piece:
+    first = parts[0]
+    if len(parts) == 1 and type(first) in (np.ndarray, np.int64, np.int32) and first.dtype.kind == "i":
+        return np.array(first, np.int64).ravel()
+    return keys.key_table(parts)
+
 
 class _Stretch:
     """The keys of one pass so far."""
@@ -23,22 +33,26 @@ class _Stretch:
         self.rows = 0  # Padding included.
         self.count = 0
         self._chunks: list[pa.Table] = []
-        self._pieces: list[pa.Table] = []
+        self._pieces: list[_Piece] = []
         self._run: Run | None = None
 
-    def add(self, table: pa.Table, padding: np.ndarray | None = None) -> None:
-        self.rows += table.num_rows
+    def add(self, piece: _Piece, padding: np.ndarray | None = None) -> None:
+        self.rows += len(piece)
         if padding is not None and padding.any():
-            table = table.filter(pa.array(~padding))
-        self.count += table.num_rows
-        self._pieces.append(table)
+            piece = piece.take(np.flatnonzero(~padding))
+        self.count += len(piece)
+        self._pieces.append(piece)
         self._run = None
         if len(self._pieces) >= _PIECES_PER_CHUNK:
             self.compact()
 
     def compact(self) -> None:
-        if self._pieces:
-            self._chunks.append(keys.join(self._pieces).combine_chunks())
+        pieces = self._pieces
+        if pieces and all(isinstance(piece, np.ndarray) for piece in pieces):
+            pieces = [np.concatenate(pieces)]
+        if pieces:
+            tables = [pa.table({"key_0": each}) if isinstance(each, np.ndarray) else each for each in pieces]
+            self._chunks.append(keys.join(tables).combine_chunks())
             self._pieces = []
 
     def run(self) -> Run:
@@ -52,7 +66,9 @@ class _Stretch:
 class Stream:
     """One iteration of a watched pipeline: a single pass, or several if it is cut."""
 
-    def __init__(self, recorder: Recorder, epoch_size: int | None, length: int | None, *, resumed: bool = False):
+    def __init__(
+        self, recorder: Recorder, epoch_size: int | None, length: int | None, *, resumed: bool = False
+    ):
         self.elements = 0
         self._recorder = recorder
         self._epoch_size = None if resumed else epoch_size
@@ -63,26 +79,26 @@ class Stream:
         self._stretch: _Stretch | None = None
 
     def add(self, parts: Sequence[Any], padding: Any = None) -> None:
-        table = keys.key_table(parts)
+        piece = _piece(parts)
         if padding is not None:
             padding = np.asarray(keys.as_numpy(padding), dtype=bool).ravel()
-            if len(padding) != table.num_rows:
+            if len(padding) != len(piece):
                 raise ValueError(
                     f"An element needs one is_padding flag for each key, but has {len(padding)} flags and "
-                    f"{table.num_rows} keys. Use a key with one value for each row."
+                    f"{len(piece)} keys. Use a key with one value for each row."
                 )
         with self._recorder.lock:
             self.elements += 1
-            self._recorder.rows += table.num_rows
-            self._sizes.add(table.num_rows)
+            self._recorder.rows += len(piece)
+            self._sizes.add(len(piece))
             if self._epoch_size is None:
-                self._open().add(table, padding)
+                self._open().add(piece, padding)
                 return
-            while table.num_rows:
+            while len(piece):
                 stretch = self._open()
                 room = self._epoch_size - stretch.rows
-                stretch.add(table.slice(0, room), None if padding is None else padding[:room])
-                table = table.slice(min(room, table.num_rows))
+                stretch.add(piece[:room], None if padding is None else padding[:room])
+                piece = piece[room:]
                 padding = None if padding is None else padding[room:]
 
     def end(self) -> None:
@@ -105,7 +121,7 @@ class Stream:
             return True
         if self._epoch_size is not None:
             return stretch.rows == self._epoch_size
-        # Keras stops a pass of unknown length after as many batches as the first had, short of the end signal.
+        # Keras stops a pass of unknown length after as many batches as the first had, before its end.
         return self._length is None and epoch_rows is not None and stretch.count >= epoch_rows > 0
 
     def batch_size(self, stretch: _Stretch) -> int | None:

@@ -56,7 +56,10 @@ def save_log(log: Log, url: Any) -> None:
     description = json.dumps(_describe(log)).encode()
     metadata = {_DESCRIPTION: description, _CHECKSUM: hashlib.sha256(description).hexdigest().encode()}
     schema = pa.schema([("run", pa.int32()), ("position", pa.int64()), *log.schema], metadata)
-    options: dict[str, Any] = {"use_dictionary": ["run"], "column_encoding": {"position": "DELTA_BINARY_PACKED"}}
+    options: dict[str, Any] = {
+        "use_dictionary": ["run"],
+        "column_encoding": {"position": "DELTA_BINARY_PACKED"},
+    }
     if int(pa.__version__.split(".")[0]) >= 15:  # For Spark, which cannot check our own digests.
         options["write_page_checksum"] = True
     with (
@@ -94,7 +97,9 @@ def _describe(log: Log) -> dict[str, Any]:
                 "shard": worker.shard,
                 "shard_rows": worker.shard_rows,
                 "allow_missing": worker.allow_missing,
-                "passes": [{**run(p.keys), "number": p.number, "batch_size": p.batch_size} for p in worker.passes],
+                "passes": [
+                    {**run(p.keys), "number": p.number, "batch_size": p.batch_size} for p in worker.passes
+                ],
             }
             for worker in log.workers
         ],
@@ -107,7 +112,9 @@ class _File:
         self.filesystem, self.path = resolve(url)
         info = self.filesystem.get_file_info(self.path)
         if not info.is_file:
-            raise FileNotFoundError(f"There is no report file at {self.url}. Pass the path that save() was given.")
+            raise FileNotFoundError(
+                f"There is no report file at {self.url}. Pass the path that save() was given."
+            )
         with self.naming_damage(), self.filesystem.open_input_file(self.path) as handle:
             self.footer = pq.read_metadata(handle)
             self.schema = self.footer.schema.to_arrow_schema()
@@ -193,9 +200,16 @@ def _rebuild(file: _File, described: dict[str, Any]) -> Log:
         return optional_whole_number(name, entry[name], minimum=0)
 
     def worker(entry: dict[str, Any]) -> Worker:
-        passes = [Pass(count(p, "number"), run(next(numbers), p), count(p, "batch_size")) for p in entry["passes"]]
-        shard = entry["shard"] and (whole_number("shard", entry["shard"][0]), whole_number("shard", entry["shard"][1]))
-        return Worker(tuple(passes), shard or None, count(entry, "shard_rows"), count(entry, "allow_missing") or 0)
+        passes = [
+            Pass(count(p, "number"), run(next(numbers), p), count(p, "batch_size")) for p in entry["passes"]
+        ]
+        shard = entry["shard"] and (
+            whole_number("shard", entry["shard"][0]),
+            whole_number("shard", entry["shard"][1]),
+        )
+        return Worker(
+            tuple(passes), shard or None, count(entry, "shard_rows"), count(entry, "allow_missing") or 0
+        )
 
     expected = None
     if (entry := described["expected"]) is not None:

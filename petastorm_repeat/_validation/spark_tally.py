@@ -41,7 +41,9 @@ class SparkTallier:
         try:
             total = wanted.agg(sql.sum("wanted")).first()[0] or 0
             covered = [epoch for epoch, each in enumerate(comparisons) if each.cover]
-            faults = _by_epoch(self._faults(delivered, wanted, covered).select("epoch", "key.*", *FAULT_COLUMNS))
+            faults = _by_epoch(
+                self._faults(delivered, wanted, covered).select("epoch", "key.*", *FAULT_COLUMNS)
+            )
             sample = delivered.where("position % stride < 2").join(wanted.where("wanted = 1"), "key")
             points = _by_epoch(sample.select("epoch", "position", "stored_at"))
         finally:
@@ -67,8 +69,12 @@ class SparkTallier:
         faults = seen.join(wanted, "key", "left").where("seen > coalesce(wanted, 0)")
         if covered:
             due = wanted.withColumn("epoch", sql.explode(sql.array(*map(sql.lit, covered))))
-            faults = faults.unionByName(due.join(seen, ["epoch", "key"], "left").where("coalesce(seen, 0) < wanted"))
-        return faults.fillna(0, ["seen", "wanted", "workers"]).fillna(-1, ["stored_at", "first_at", "last_at"])
+            faults = faults.unionByName(
+                due.join(seen, ["epoch", "key"], "left").where("coalesce(seen, 0) < wanted")
+            )
+        return faults.fillna(0, ["seen", "wanted", "workers"]).fillna(
+            -1, ["stored_at", "first_at", "last_at"]
+        )
 
     def _rows(self, groups: Sequence[Sequence[Run]], schema: pa.Schema) -> Any:
         """Every key with its epoch (-1 if expected), its worker's place in that, and its position."""
@@ -78,13 +84,17 @@ class SparkTallier:
             offset, stride = 0, point_stride(sum(run.count for run in runs))
             for piece, run in enumerate(runs):
                 assert isinstance(run, SavedRun)
-                places.append((files.setdefault(run.file, len(files)), run.number, epoch, piece, offset, stride))
+                places.append(
+                    (files.setdefault(run.file, len(files)), run.number, epoch, piece, offset, stride)
+                )
                 offset += run.count
         columns = "file int, run int, epoch int, piece int, offset long, stride long"
         placed = sql.broadcast(self._spark.createDataFrame(places, columns))
         frames = [self._read(file, number, schema) for file, number in files.items()]
         while len(frames) > 1:  # In pairs: a chain of a thousand unions overflows Spark's stack.
-            frames = [functools.reduce(lambda a, b: a.union(b), frames[i : i + 2]) for i in range(0, len(frames), 2)]
+            frames = [
+                functools.reduce(lambda a, b: a.union(b), frames[i : i + 2]) for i in range(0, len(frames), 2)
+            ]
         rows = frames[0].join(placed, ["file", "run"])
         rows = rows.withColumn("position", sql.col("position") + sql.col("offset"))
         self._check(rows, groups)
@@ -92,7 +102,9 @@ class SparkTallier:
 
     def _read(self, file: Any, number: int, schema: pa.Schema) -> Any:
         if posixpath.basename(file.path)[0] in "._":
-            raise ValueError(f"Spark skips files whose names start with '.' or '_', such as {file.url}. Rename it.")
+            raise ValueError(
+                f"Spark skips files whose names start with '.' or '_', such as {file.url}. Rename it."
+            )
         stored = ", ".join(f"{field.name} {_SPARK_TYPES[field.type]}" for field in list(file.schema)[2:])
         reader = self._spark.read.schema(f"run int, position long, {stored}")
         url = f"file://{file.path}" if file.filesystem.type_name == "local" else file.url
@@ -107,7 +119,9 @@ class SparkTallier:
         for epoch, runs in enumerate(groups, start=-1):
             for piece, run in enumerate(runs):
                 if isinstance(run, SavedRun) and counts.get((epoch, piece), 0) != run.count:
-                    raise damaged(run.file.url, f"Spark read {counts.get((epoch, piece), 0)} of {run.count} keys")
+                    raise damaged(
+                        run.file.url, f"Spark read {counts.get((epoch, piece), 0)} of {run.count} keys"
+                    )
 
 
 def _by_epoch(frame: Any) -> dict[int, list[tuple[Any, ...]]]:

@@ -110,7 +110,11 @@ class Rows:
         if name not in self._fills or not column.null_count:
             return column
         fill = self._fills[name]
-        return pa.repeat(fill, len(self)) if column.type == pa.null() else _columns.fill_column(column, fill, name)
+        return (
+            pa.repeat(fill, len(self))
+            if column.type == pa.null()
+            else _columns.fill_column(column, fill, name)
+        )
 
     def decoded(self, name: str) -> tuple[Any, UnischemaField]:
         """The column as user code is given it. This much is shared with the reader."""

@@ -28,7 +28,7 @@ class Tally:
 
 
 def point_stride(count: int) -> int:
-    """The sample holds the positions p with p % stride < 2. Odd, so that it does not keep step with batches."""
+    """The sample holds the positions p with p % stride < 2. Odd, to be out of step with batches."""
     return count // _POINT_PAIRS | 1
 
 

@@ -65,7 +65,9 @@ def watch_dataset(dataset: Any, watch: Watch) -> Any:
             parts = [_key_tensor(part) for part in watch.key.parts(element)]
             padding = watch.padding(element)
             add = functools.partial(iterations.add, padding is not None)
-            return _in_graph(add, [ticket, position, *parts, *([] if padding is None else [padding])]), element
+            return _in_graph(
+                add, [ticket, position, *parts, *([] if padding is None else [padding])]
+            ), element
 
         # Unlike map, scan is never made parallel, so keys are recorded in the order of delivery.
         recorded = source.scan(np.int64(0), as_written(record))

@@ -28,7 +28,7 @@ def run_epochs(pipeline: Any, validator: Any, epochs: int, epoch_size: int | Non
         for _ in validator.watch(source):
             if limit is not None and recorder.rows > limit:
                 raise AssertionError(
-                    f"One pass has delivered over {_MOST_EPOCHS_IN_A_PASS} times the {rows:,} expected samples. "
+                    f"One pass has over {_MOST_EPOCHS_IN_A_PASS} times the {rows:,} expected samples. "
                     "If the stream is already repeated, pass epoch_size."
                 )
 

@@ -28,7 +28,9 @@ def predicate_mask(predicate: Any, rows: Rows, *, batched: bool) -> np.ndarray:
         return mask
     try:
         cells = zip(*map(rows.cells, names), strict=True)
-        return np.array([bool(predicate.do_include(dict(zip(names, row, strict=True)))) for row in cells], bool)
+        return np.array(
+            [bool(predicate.do_include(dict(zip(names, row, strict=True)))) for row in cells], bool
+        )
     except _OTHER_FORM:
         if not batched or type(predicate).__name__ not in ("in_negate", "in_reduce"):
             raise
@@ -103,13 +105,15 @@ def function_keys(key: Key, rows: Rows) -> pa.Table:
 
     at_once = keys_of(lambda name: _columns.to_batch(*rows.decoded(name), ragged=True), len(rows))
     trial = one_by_one(min(_TRIAL_ROWS, len(rows)))
-    if at_once is not None and (trial is None or keys.digest(trial) == keys.digest(at_once[: trial.num_rows])):
+    if at_once is not None and (
+        trial is None or keys.digest(trial) == keys.digest(at_once[: trial.num_rows])
+    ):
         return at_once
     if (table := one_by_one(len(rows))) is not None:
         return table
     reason = f"it raised {failures[-1]!r}" if failures else "it gave another number of keys"
     raise ValueError(
-        f"To be used with a URL or a reader, a key function must give one key for a stored row, but {reason}. "
+        f"To be used with a URL or a reader, a key function must give a stored row's key, but {reason}. "
         "Pass the key's field name instead, or the expected keys as a collection."
     ) from (failures[-1] if failures else None)
 

@@ -33,7 +33,9 @@ def test_inspect(run, url, capsys):
     assert (status, facts["rows"], facts["files"], facts["row_groups"]) == (0, 20, 2, 4)
     assert facts["rows_per_row_group"] == {"min": 0, "median": 2, "max": 14, "skew": 2.8}
     assert main(["inspect", url]) == 0
-    lines = [[cell.strip() for cell in line.split("|")[1:-1]] for line in capsys.readouterr().out.splitlines()]
+    lines = [
+        [cell.strip() for cell in line.split("|")[1:-1]] for line in capsys.readouterr().out.splitlines()
+    ]
     assert ["a [b]", "string", "4"] in lines
 
 
@@ -44,7 +46,12 @@ def test_inspect_counts_null_cells_of_any_column(run, tmp_path, statistics):
         (tmp_path / folder).mkdir()
         pq.write_table(pa.table(columns), tmp_path / folder / "part.parquet", write_statistics=statistics)
     columns = run("inspect", tmp_path)[1]["columns"]
-    assert {column["name"]: column["nulls"] for column in columns} == {"k": 1, "point": 3, "list": 2, "last": 1}
+    assert {column["name"]: column["nulls"] for column in columns} == {
+        "k": 1,
+        "point": 3,
+        "list": 2,
+        "last": 1,
+    }
 
 
 def test_a_dataset_that_petastorm_wrote(run, shared_data):
@@ -112,7 +119,9 @@ def test_bad_input_exits_with_two(url, capsys, arguments, message):
     assert printed.out == "" and message in printed.err.splitlines()[-1]
 
 
-@pytest.mark.parametrize("arguments", [[], ["audit"], ["audit", "x", "--epochs", "0"], ["audit", "x", "--filters", "["]])
+@pytest.mark.parametrize(
+    "arguments", [[], ["audit"], ["audit", "x", "--epochs", "0"], ["audit", "x", "--filters", "["]]
+)
 def test_bad_usage_exits_with_two(arguments):
     with pytest.raises(SystemExit) as raised:
         main(arguments)

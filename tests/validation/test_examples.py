@@ -13,7 +13,9 @@ EXAMPLES = Path(__file__).parent.parent.parent / "examples"
 
 
 def run(name, folder, *arguments):
-    done = subprocess.run([sys.executable, EXAMPLES / name, *arguments], cwd=folder, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, EXAMPLES / name, *arguments], cwd=folder, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
     return done.stdout
 
@@ -44,7 +46,9 @@ def test_eight_rows(tmp_path):
 @pytest.mark.legacy
 def test_audit_petastorm(tmp_path):
     _, mixed, peeked, mended = run("audit_petastorm.py", tmp_path).split("\n\n| epoch")
-    assert [(rows, repeated == missing > 100) for _, rows, repeated, missing in table_rows(mixed)] == [(1009, True)] * 3
+    assert [(rows, repeated == missing > 100) for _, rows, repeated, missing in table_rows(mixed)] == [
+        (1009, True)
+    ] * 3
     assert "a shuffle after a repeat" in mixed
     ((_, rows, repeated, missing),) = table_rows(peeked)
     assert (rows + missing, repeated, missing >= 200) == (1009, 0, True)

@@ -59,7 +59,15 @@ def test_the_faults_are_the_difference_of_two_multisets(case):
 
 @pytest.mark.parametrize(
     "expected",
-    [[1, 2, 3], (1, 2, 3), {3, 1, 2}, range(1, 4), np.array([1, 2, 3], np.uint8), iter([1, 2, 3]), pa.array([1, 2, 3])],
+    [
+        [1, 2, 3],
+        (1, 2, 3),
+        {3, 1, 2},
+        range(1, 4),
+        np.array([1, 2, 3], np.uint8),
+        iter([1, 2, 3]),
+        pa.array([1, 2, 3]),
+    ],
 )
 def test_any_collection_can_be_expected(expected):
     assert faults(report_of(expected, [3, 1, 1]).epochs[0]) == ({1: 2}, [2], [])
@@ -116,7 +124,13 @@ def test_mixing_is_not_guessed():
 
 def test_samples_is_a_sequence():
     samples = report_of(None, range(20, 0, -1)).epochs[0].samples
-    assert (len(samples), samples[0], samples[-1], samples[1:6:2], samples[5:2]) == (20, 20, 1, [19, 17, 15], [])
+    assert (len(samples), samples[0], samples[-1], samples[1:6:2], samples[5:2]) == (
+        20,
+        20,
+        1,
+        [19, 17, 15],
+        [],
+    )
     assert np.asarray(samples).tolist() == list(samples) == list(range(20, 0, -1))
     assert samples != list(range(20))
     with pytest.raises(IndexError):
@@ -126,7 +140,10 @@ def test_samples_is_a_sequence():
 def test_the_table_and_the_plain_data():
     report = report_of([b"a", b"\xff"], [b"a", b"\xff"], [b"a", b"a"])
     rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in str(report).splitlines()[2:4]]
-    assert rows == [["0", "2", "0", "0", "0", "-", "-", "exact"], ["1", "2", "1", "1", "0", "new", "-", "WRONG"]]
+    assert rows == [
+        ["0", "2", "0", "0", "0", "-", "-", "exact"],
+        ["1", "2", "1", "1", "0", "new", "-", "WRONG"],
+    ]
     data = json.loads(json.dumps(report.to_dict()))
     assert data["ok"] is False
     assert data["epochs"][1]["missing"] == {"count": 1, "examples": ["\\xff"]}

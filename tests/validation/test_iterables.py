@@ -207,7 +207,16 @@ def test_the_test_helper():
 
 def test_the_validator_loads_no_framework_and_no_code_of_the_plan_or_the_engine():
     code = "import sys, petastorm_repeat.validation; print(*sys.modules)"
-    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    loaded = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, check=True
+    ).stdout.split()
     assert "petastorm_repeat._validation.expected" in loaded
-    unwanted = ["petastorm_repeat._plan", "petastorm_repeat._engine", "tensorflow", "keras", "torch", "pyspark"]
+    unwanted = [
+        "petastorm_repeat._plan",
+        "petastorm_repeat._engine",
+        "tensorflow",
+        "keras",
+        "torch",
+        "pyspark",
+    ]
     assert [name for name in unwanted if name in loaded] == []

@@ -82,7 +82,11 @@ def test_partition_columns_are_keys_and_filters_leave_other_folders_unopened(tmp
         ("id", {"predicate": in_negate(in_set({1, 2}, "age"))}, list(range(0, 23, 3))),
         ("id", {"predicate": in_lambda(["id"], lambda i: i % 10 == 1)}, [1, 11, 21]),
         ("id", {"predicate": in_lambda(["name"], lambda name: name.endswith("2"))}, [2, 12, 22]),
-        ("row", {"row_id_field": "row", "filters": [("id", ">", 19)], "schema_fields": ["name"]}, [20, 21, 22]),
+        (
+            "row",
+            {"row_id_field": "row", "filters": [("id", ">", 19)], "schema_fields": ["name"]},
+            [20, 21, 22],
+        ),
         ("age", {"fill_nulls": {"age": -1}, "filters": [("id", "<", 3)]}, [-1, 1, 2]),
         ("id", {"transform_spec": TransformSpec(lambda rows: rows, removed_fields=["age"])}, list(range(23))),
     ],
@@ -109,7 +113,10 @@ def test_a_selector_on_a_dataset_that_petastorm_wrote(shared_data):
 
 @pytest.mark.parametrize(
     ("overlap", "right"),
-    [(True, [1, 2, 3, 6, 7, 9, 10, 11, 13, 14, 17, 18, 19, 21, 22]), (False, [1, 3, 6, 9, 11, 13, 17, 19, 21])],
+    [
+        (True, [1, 2, 3, 6, 7, 9, 10, 11, 13, 14, 17, 18, 19, 21, 22]),
+        (False, [1, 3, 6, 9, 11, 13, 17, 19, 21]),
+    ],
 )
 def test_an_ngrams_windows_are_keyed_by_their_first_step_with_the_field(url, overlap, right):
     with make_reader(url, NGram({0: ["name"], 1: ["id"]}, 1, "time", overlap)) as reader:
@@ -167,7 +174,9 @@ def test_dropping_the_remainder_excuses_no_further_loss(url):
 
 
 def test_padding_whose_flag_was_dropped_is_named(url):
-    reports = shard_reports(url, 2, change=lambda rows: [{"id": row.id} for row in rows], shard_remainder="pad")
+    reports = shard_reports(
+        url, 2, change=lambda rows: [{"id": row.id} for row in rows], shard_remainder="pad"
+    )
     with pytest.raises(AssertionError, match="Keep the field is_padding"):
         EpochReport.merge(reports).assert_exact()
 
@@ -193,13 +202,19 @@ def test_a_mistake_of_the_reader_is_caught(url, monkeypatch):
         return table.take([0, 0, *range(2, table.num_rows)]) if group == 0 else table
 
     monkeypatch.setattr(Manifest, "read", first_row_twice)
-    with make_reader(url) as reader, pytest.raises(AssertionError, match=r"1 repeated \(0\); 1 missing \(1\)"):
+    with (
+        make_reader(url) as reader,
+        pytest.raises(AssertionError, match=r"1 repeated \(0\); 1 missing \(1\)"),
+    ):
         assert_exact_epochs(reader, "id", reader)
 
 
 def test_a_transform_that_drops_rows_is_named(url):
     spec = TransformSpec(lambda frame: frame[frame["id"] % 2 == 0])
-    with make_batch_reader(url, ["id"], transform_spec=spec) as reader, pytest.raises(AssertionError, match="TransformSpec"):
+    with (
+        make_batch_reader(url, ["id"], transform_spec=spec) as reader,
+        pytest.raises(AssertionError, match="TransformSpec"),
+    ):
         assert_exact_epochs(reader, "id", reader)
 
 

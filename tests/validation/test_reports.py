@@ -1,4 +1,4 @@
-"""Saving, loading and merging reports, here and in Spark, and the page."""
+"""Saving, loading and merging reports, and the page."""
 
 import hashlib
 import json
@@ -14,44 +14,11 @@ import pytest
 from petastorm_repeat import EpochValidator
 from petastorm_repeat.validation import EpochReport
 from tests.support.datasets import write_ids
+from tests.support.reports import cases, everything, saved, worker
 
 pytestmark = pytest.mark.both
 
 SAMPLE = Path(__file__).parent.parent / "samples" / "epoch_report_v1.parquet"
-
-
-def worker(expected, *epochs, peek=(), key="id", **options):
-    validator = EpochValidator(key, expected)
-    if peek:
-        next(iter(validator.watch([{"id": peek}, {"id": []}])))
-    for number, keys in enumerate(epochs):
-        validator.record(number, keys)
-    return validator.report(**options)
-
-
-def everything(report):
-    return report.to_dict(), [(e.samples, e.duplicates, e.missing, e.unexpected) for e in report.epochs]
-
-
-def saved(folder, reports):
-    paths = [folder / f"worker [{index}].parquet" for index in range(len(reports))]
-    for report, path in zip(reports, paths, strict=True):
-        report.save(path)
-    return paths
-
-
-def cases():
-    order = np.random.default_rng(0).permutation(9000)
-    pairs, both = [(1, "a"), (1, None), (2**64 - 1, "a"), (1, "a")], ["n", "s"]
-    return {
-        "integers": [
-            worker(range(9000), order[:4500], order[:4500], order[:4000], peek=[5, 5]),
-            worker(range(9000), order[4500:], [*order[4490:8990], -7, -7]),
-        ],
-        "pairs": [worker(pairs, pairs[:2], pairs[1:2], key=both), worker(pairs, pairs[2:], pairs[1:], key=both)],
-        "nothing expected": [worker(None, [b"\xff", b"a", b"a"], [b"a"]), worker(None, ["b", "a"], [])],
-        "no complete epoch": [worker(None, peek=[1, 1, 2]), worker(None)],
-    }
 
 
 @pytest.mark.parametrize("name", cases())
@@ -61,27 +28,6 @@ def test_saving_changes_no_report_and_no_merge(name, tmp_path):
     assert [everything(EpochReport.load(path)) for path in paths] == [everything(each) for each in reports]
     EpochReport.merge(paths).save(tmp_path / "merged.parquet")
     assert everything(EpochReport.load(tmp_path / "merged.parquet")) == everything(EpochReport.merge(reports))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", cases())
-def test_spark_gives_the_same_answer(name, tmp_path, spark):
-    paths = saved(tmp_path, cases()[name])
-    in_spark, here = EpochReport.merge(paths, spark=spark), EpochReport.merge(paths)
-    assert not here.ok
-    assert everything(in_spark) == everything(here)
-    in_spark.to_html(tmp_path / "spark.html")
-    here.to_html(tmp_path / "here.html")
-    assert (tmp_path / "spark.html").read_text() == (tmp_path / "here.html").read_text()
-
-
-@pytest.mark.slow
-def test_with_spark_the_driver_reads_no_keys(tmp_path, spark, monkeypatch):
-    paths = saved(tmp_path, [worker(range(6), [0, 1, 2]), worker(range(6), [5, 4, 3])])
-    monkeypatch.delattr(pq, "ParquetFile")
-    report = EpochReport.merge(paths, spark=spark)
-    report.to_html(tmp_path / "page.html")
-    assert (report.ok, report.epochs[0].count) == (True, 6)
 
 
 def test_the_stored_sample_still_opens():
@@ -103,7 +49,11 @@ def test_one_workers_peek_does_not_misalign_the_merge():
         return validator.report()
 
     merged = EpochReport.merge([watched([[0, 1], [1, 2]], peeks=1), watched([[2, 3], [3, 0]], peeks=0)])
-    assert [(e.number, e.samples) for e in merged.epochs] == [(0, [0, 1, 2, 3]), (1, [1, 2, 3, 0]), (None, [0])]
+    assert [(e.number, e.samples) for e in merged.epochs] == [
+        (0, [0, 1, 2, 3]),
+        (1, [1, 2, 3, 0]),
+        (None, [0]),
+    ]
     assert merged.ok
 
 
@@ -144,7 +94,9 @@ def test_reports_of_different_datasets_are_refused(other, difference):
 
 
 def test_datasets_with_the_same_keys_are_told_apart_but_a_copy_is_not(tmp_path):
-    one, copy, other = (write_ids(tmp_path / n, [4], x=lambda i, k=k: i * k) for n, k in zip("abc", (1, 1, 2), strict=True))
+    one, copy, other = (
+        write_ids(tmp_path / n, [4], x=lambda i, k=k: i * k) for n, k in zip("abc", (1, 1, 2), strict=True)
+    )
     assert EpochReport.merge([worker(one, [0, 1]), worker(copy, [2, 3]), worker([3, 2, 1, 0], [])]).ok
     with pytest.raises(ValueError, match="files with different contents"):
         EpochReport.merge([worker(one, [0, 1]), worker(other, [2, 3])])
@@ -157,7 +109,11 @@ def test_merge_needs_a_list_of_reports(reports):
 
 
 def test_any_damage_is_named_or_harmless(tmp_path):
-    whole, right, path = SAMPLE.read_bytes(), everything(EpochReport.load(SAMPLE)), tmp_path / "damaged.parquet"
+    whole, right, path = (
+        SAMPLE.read_bytes(),
+        everything(EpochReport.load(SAMPLE)),
+        tmp_path / "damaged.parquet",
+    )
     rng, refused = np.random.default_rng(0), 0
     for place in rng.integers(len(whole), size=300).tolist():
         flipped = whole[:place] + bytes([whole[place] ^ (1 << int(rng.integers(8)))]) + whole[place + 1 :]
@@ -179,7 +135,9 @@ def test_other_files_and_later_versions_are_refused(tmp_path):
         EpochReport.load(path)
     text = json.dumps({"version": 2}).encode()
     name = "petastorm_repeat.epoch_report"
-    pq.write_table(pa.table({"id": [1]}, metadata={name: text, f"{name}.sha256": hashlib.sha256(text).hexdigest()}), path)
+    pq.write_table(
+        pa.table({"id": [1]}, metadata={name: text, f"{name}.sha256": hashlib.sha256(text).hexdigest()}), path
+    )
     with pytest.raises(ValueError, match=r"version 2.*Upgrade"):
         EpochReport.load(path)
 
