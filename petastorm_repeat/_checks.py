@@ -1,6 +1,8 @@
 """Argument checks whose errors give the rule, the value received and the remedy."""
 
+import inspect
 import numbers
+import warnings
 from collections.abc import Collection
 from typing import Any
 
@@ -23,3 +25,11 @@ def optional_whole_number(
 def one_of(name: str, value: Any, choices: Collection[Any]) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, but got {value!r}.")
+
+
+def warn_caller(message: str) -> None:
+    """A UserWarning that points at the user's line, however deep in this package it is raised."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_globals.get("__name__", "").startswith(f"{__package__}."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+pytest_plugins = ["tests.support.reads"]
+
 ROOT = Path(__file__).parent.parent
 IS_LEGACY = importlib.util.find_spec("petastorm") is not None
 
@@ -57,7 +59,9 @@ def legacy_python():
 @pytest.fixture(scope="session")
 def spark(tmp_path_factory):
     if shutil.which("java") is None and "JAVA_HOME" not in os.environ:
-        pytest.fail("Spark needs Java 17: apt-get install openjdk-17-jre-headless, or brew install openjdk@17")
+        pytest.fail(
+            "Spark needs Java 17: apt-get install openjdk-17-jre-headless, or brew install openjdk@17"
+        )
     from pyspark.sql import SparkSession
 
     session = (

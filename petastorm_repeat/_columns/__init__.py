@@ -10,11 +10,13 @@ from petastorm_repeat._columns.fields import infer_field
 from petastorm_repeat._columns.fill import check_fill, fill_column, stored_fill
 from petastorm_repeat._columns.frames import from_frame, to_frame
 from petastorm_repeat._columns.normalize import normalize_column, normalized_type
+from petastorm_repeat._columns.undeclared import as_returned
 
 __all__ = [
     "Block",
     "CellError",
     "Column",
+    "as_returned",
     "cell_lengths",
     "check_fill",
     "contiguous",

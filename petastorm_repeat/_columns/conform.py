@@ -79,7 +79,7 @@ def _conform_at_once(values: Sequence[Any] | np.ndarray, dtype: np.dtype) -> np.
     return None
 
 
-def _is_null(value: Any, dtype: np.dtype) -> bool:
+def is_null(value: Any, dtype: np.dtype) -> bool:
     if value is None or value is np.ma.masked:
         return True
     if isinstance(value, float | np.floating):
@@ -96,7 +96,7 @@ def _is_null(value: Any, dtype: np.dtype) -> bool:
 def _conform_scalar(value: Any, dtype: np.dtype, index: int) -> Any:
     if type(value) is dtype.type and dtype.kind not in TIME_KINDS:
         return value if dtype.kind not in TEXT_KINDS else _as_text(value, dtype)
-    if _is_null(value, dtype):
+    if is_null(value, dtype):
         return None
     if dtype.kind not in NUMBER_KINDS + TIME_KINDS + TEXT_KINDS:
         return value
@@ -150,7 +150,7 @@ def _as_time(value: Any, dtype: np.dtype) -> Any:
 
 def _conform_array(cell: Any, dtype: np.dtype, shape: Shape) -> np.ndarray | None:
     if type(cell) is not np.ndarray:
-        if _is_null(cell, np.dtype(object)):
+        if is_null(cell, np.dtype(object)):
             return None
         cell = _as_array(cell, dtype)
     is_nested = cell.dtype == object and 0 < cell.ndim < len(shape)

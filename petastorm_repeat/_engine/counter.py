@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import threading
-import warnings
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from petastorm_repeat._checks import warn_caller
 from petastorm_repeat._engine.pool import renew_after_fork
 from petastorm_repeat._plan.iteration import Iteration
 from petastorm_repeat._plan.randomness import draw_seed
@@ -49,11 +49,10 @@ class EpochCounter:
             iteration = self.upcoming(passes)
             self.move_past(iteration)
         if self._deals_anew and self._is_deal_finished:
-            warnings.warn(
+            warn_caller(
                 f"reshard_each_epoch=True, but the deal of epoch {self._deal} is used again, so this shard "
                 "holds the same rows as before. Call reader.set_epoch(epoch) on every worker before each "
-                "epoch, or give Keras the callback petastorm_repeat.callbacks.SetEpoch(reader).",
-                stacklevel=2,
+                "epoch, or give Keras the callback petastorm_repeat.callbacks.SetEpoch(reader)."
             )
         return iteration
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +9,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from petastorm_repeat._checks import warn_caller
 from petastorm_repeat._columns import check_fill, infer_field, stored_fill
+from petastorm_repeat._columns.fields import split_lists
 from petastorm_repeat._engine.ngram import resolved, timestamp_name
 from petastorm_repeat._engine.options import ReaderOptions
 from petastorm_repeat._schema.codecs import ScalarCodec
@@ -67,6 +68,17 @@ def known_fields(
         name: infer_field(arrow_schema.field(name)) if name in arrow_schema.names else field
         for name, field in stored.fields.items()
     }
+
+
+def filled_schema(arrow_schema: pa.Schema, options: ReaderOptions) -> pa.Schema:
+    """A column of nothing but nulls has no type of its own, and takes that of its fill."""
+    fills = options.fill_nulls
+    return pa.schema(
+        column.with_type(check_fill(fills[column.name], column.type, column.name))
+        if column.name in fills and pa.types.is_null(split_lists(column.type)[1])
+        else column
+        for column in arrow_schema
+    )
 
 
 def plan_fields(stored: Unischema | None, arrow_schema: pa.Schema, options: ReaderOptions) -> Fields:
@@ -146,16 +158,14 @@ def _warn_of_surprises(
 ) -> None:
     unlisted = [name for name in arrow_schema.names if name not in stored.fields]
     if unlisted and options.schema_fields is None and options.ngram is None:
-        warnings.warn(
+        warn_caller(
             f"The files have the columns {unlisted}, which the stored schema lacks, so they are not read. "
-            "Write the metadata again to include them, or pass schema_fields.",
-            stacklevel=2,
+            "Write the metadata again to include them, or pass schema_fields."
         )
     codecs = {name: stored.fields[name].codec for name in fields.stored_names}
     encoded = [name for name, codec in codecs.items() if not isinstance(codec, ScalarCodec | None)]
     if encoded and not options.decode_codecs:
-        warnings.warn(
+        warn_caller(
             f"make_batch_reader delivers the fields {encoded} of this Petastorm dataset as their stored bytes. "
-            "Pass decode_codecs=True, or use make_reader, to have them decoded.",
-            stacklevel=2,
+            "Pass decode_codecs=True, or use make_reader, to have them decoded."
         )

@@ -77,8 +77,6 @@ class Loader:
             yield
         except CellError as error:
             raise error.kind(f"{error} {self._whereabouts(block, error.row)}".rstrip()) from error.__cause__
-        except StopIteration as error:  # It would read as the end of the data.
-            raise RuntimeError("A transform or predicate raised StopIteration.") from error
 
     def _load(self, span: Span, is_padding: bool) -> Block:
         group = span.group

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from petastorm_repeat._checks import one_of
+from petastorm_repeat._checks import one_of, warn_caller
 from petastorm_repeat._engine.cache import CacheBase, NullCache
 from petastorm_repeat._engine.ngram import NGram
 from petastorm_repeat._engine.options import ReaderOptions, shard_options, shuffle_options
@@ -24,7 +23,7 @@ def reader_options(given: Mapping[str, Any], *, batched: bool) -> ReaderOptions:
                 f"shard_seed is an old name for seed, but got shard_seed={given['shard_seed']!r} and "
                 f"seed={seed!r}. Pass seed alone."
             )
-        warnings.warn("shard_seed is an old name for seed; shards need none. Pass seed.", stacklevel=3)
+        warn_caller("shard_seed is an old name for seed; shards need none. Pass seed.")
         seed = given["shard_seed"]
     return ReaderOptions(
         batched=batched,
@@ -69,7 +68,7 @@ def make_cache(given: Mapping[str, Any]) -> CacheBase:
     one_of("cache_type", given["cache_type"], (None, NULL_CACHE, LOCAL_DISK_CACHE))
     if given["cache_type"] != LOCAL_DISK_CACHE:
         if given["cache_location"] is not None:
-            warnings.warn("cache_location has no effect without cache_type='local-disk'.", stacklevel=3)
+            warn_caller("cache_location has no effect without cache_type='local-disk'.")
         return NullCache()
     from petastorm_repeat._engine.disk_cache import LocalDiskCache
 

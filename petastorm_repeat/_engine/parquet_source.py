@@ -6,17 +6,17 @@ import contextlib
 import hashlib
 import itertools
 import json
-import warnings
 import weakref
 from collections.abc import Generator, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
+from petastorm_repeat._checks import warn_caller
 from petastorm_repeat._columns import decoded_row_bytes
 from petastorm_repeat._columns.block import Block
 from petastorm_repeat._engine.counter import EpochCounter
-from petastorm_repeat._engine.fields import plan_fields
+from petastorm_repeat._engine.fields import filled_schema, plan_fields
 from petastorm_repeat._engine.identity import describe_order
 from petastorm_repeat._engine.loading import Loader
 from petastorm_repeat._engine.options import ReaderOptions
@@ -51,7 +51,7 @@ class ParquetSource(Source):
         super().__init__()
         selection = select_groups(listing, options)
         self.options, self.manifest = options, selection.manifest
-        arrow_schema = self.manifest.arrow_schema
+        arrow_schema = filled_schema(self.manifest.arrow_schema, options)
         fields = plan_fields(listing.stored_schema, arrow_schema, options)
         self._steps = Steps(fields, options.batched, options.predicate, options.transform_spec)
         self.pool = Pool(options.pool_type, _threads(options, listing, self._steps), self._steps)
@@ -170,9 +170,8 @@ class ParquetSource(Source):
         rows, shards = self._loader.layout.total_rows, self.options.shard.count
         if rows >= shards or not self.options.require_non_empty:
             return
-        is_filtered = self.options.predicate or self.options.filters or self.options.rowgroup_selector
-        if shards == 1 and is_filtered:
-            warnings.warn("No row is left after the predicate, filters and rowgroup_selector.", stacklevel=2)
+        if shards == 1:
+            warn_caller("The reader is empty: the dataset has no rows, or none is selected.")
             return
         raise NoDataAvailableError(
             f"Every shard needs a row, but there are {rows} rows for {shards} shards. "

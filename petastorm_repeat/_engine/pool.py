@@ -33,6 +33,7 @@ class Pool:
 
     def __init__(self, kind: str, threads: int, steps: Any = None):
         self.kind, self.threads, self.stopped = kind, threads, False
+        self._is_released = False
         self._steps = steps
         self._forget_executors()
 
@@ -40,24 +41,27 @@ class Pool:
         return Pool, (self.kind, self.threads, self._steps)
 
     def submit(self, work: Callable[[], T]) -> Future[T]:
-        return self._executor("worker").submit(work)
+        return self._submit("worker", work)
 
     def start_pump(self, pump: Callable[[], None]) -> None:
-        self._executor("pump").submit(pump)
+        def run() -> None:
+            pump()
+            if self._is_released:  # The pump may have made executors anew.
+                self.release()
+
+        self._submit("pump", run)
 
     def run_step(self, name: str, block: Any) -> Any:
         if self.kind != "process":
             return getattr(self._steps, name)(block, self.check_running)
         from loky import BrokenProcessPool
 
-        executor = self._executor("process")
         try:
             # A pickled slice would carry the whole array that it was cut from.
-            return executor.submit(_run_step, name, block.compacted()).result()
+            return self._submit("process", _run_step, name, block.compacted()).result()
         except BrokenProcessPool as error:
             self.check_running()
-            if self._executors.get("process") is executor:
-                self._retire("process")
+            self._executors.pop("process", None)
             raise RuntimeError(
                 "A worker process of the reader died, perhaps killed for using too much memory, or could not "
                 "load the transform or predicate. Lower workers_count, or use reader_pool_type='thread' to "
@@ -71,35 +75,30 @@ class Pool:
     def stop(self) -> None:
         with self._lock:
             self.stopped = True
-        self.release()
+            executors, self._executors = self._executors, {}
+        for executor in executors.values():
+            if isinstance(executor, ThreadPoolExecutor):
+                self._ending += executor._threads
+                executor.shutdown(wait=False)
+            else:
+                executor.shutdown(kill_workers=True)
 
     def release(self) -> None:
-        """Let the threads end once they are idle. It takes no lock, since the garbage collector calls it."""
-        for role in list(self._executors):
-            self._retire(role)
+        """An executor that is garbage ends its threads. This takes no lock, since the collector calls it."""
+        self._is_released, self._executors = True, {}
 
     def join(self) -> None:
-        for thread in list(self._threads):
+        for thread in self._ending:
             if thread is not threading.current_thread():
                 thread.join()
 
-    def _retire(self, role: str) -> None:
-        executor: Any = self._executors.pop(role, None)
-        if executor is None:
-            return
-        if role == "process":
-            executor.shutdown(wait=self.stopped, kill_workers=self.stopped)
-        else:
-            self._threads.update(executor._threads)
-            executor.shutdown(wait=False)
-
-    def _executor(self, role: str) -> Executor:
+    def _submit(self, role: str, work: Callable[..., T], *args: Any) -> Future[T]:
         with self._lock:
             self.check_running()
             executor = self._executors.get(role)
             if executor is None:
                 executor = self._executors[role] = self._new_executor(role)
-            return executor
+            return executor.submit(work, *args)
 
     def _new_executor(self, role: str) -> Executor:
         if role != "process":
@@ -115,8 +114,8 @@ class Pool:
 
     def _forget_executors(self) -> None:
         self._lock = threading.Lock()
-        self._executors: dict[str, Executor] = {}
-        self._threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+        self._executors: dict[str, Any] = {}
+        self._ending: list[threading.Thread] = []
         renew_after_fork(self, Pool._forget_executors)
 
 

@@ -42,8 +42,11 @@ class ReadAhead(Generic[T]):
 
     def __next__(self) -> T:
         head = self._run_here() if self._pool.kind == "dummy" else self._await_head()
-        if isinstance(head.exception(), _Finished):
+        error = head.exception()
+        if isinstance(error, _Finished):
             raise StopIteration
+        if isinstance(error, StopIteration):  # It would read as the end of the data.
+            raise RuntimeError("A transform or a predicate raised StopIteration.") from error
         result = head.result()
         with self._changed:
             if self._queue:

@@ -41,6 +41,9 @@ def select_groups(listing: Listing, options: ReaderOptions) -> Selection:
     # Row ids and stored indexes count over all files. With no file left, one still gives the schema.
     needs_all = options.row_id_field is not None or options.rowgroup_selector is not None
     manifest = load_manifest(listing, None if needs_all else files or listing.files[:1])
+    if manifest.listing is not listing and (filters or options.predicate):
+        # The files hold the partition columns too, and have corrected the types guessed from folder names.
+        return select_groups(manifest.listing, options)
 
     of_file = [verdicts[file.path] for file in manifest.files]
     is_kept = np.array([verdict is not False for verdict in of_file], bool)[manifest.group_file]

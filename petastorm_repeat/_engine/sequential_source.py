@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import warnings
 from collections.abc import Callable, Generator
 from typing import Any
 
 import numpy as np
 
+from petastorm_repeat._checks import warn_caller
 from petastorm_repeat._columns import Block, CellError, from_cells
 from petastorm_repeat._engine.borrowing import borrow, inexactness
 from petastorm_repeat._engine.counter import EpochCounter
@@ -31,7 +31,7 @@ class SequentialSource(Source):
     def __init__(self, reader: Any, make: Callable[[], Any] | None):
         super().__init__()
         if problem := inexactness(reader):
-            warnings.warn(f"This reader's epochs cannot be made exact: {problem}", stacklevel=3)
+            warn_caller(f"This reader's epochs cannot be made exact: {problem}")
         self._reader, self._make = reader, make
         self.schema = _own_schema(reader.schema)
         self.ngram = None if getattr(reader, "ngram", None) is None else _Steps(reader.ngram, reader.schema)

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from petastorm_repeat._columns import decode_column, from_cells, from_frame, to_cells, to_frame
+from petastorm_repeat._columns import as_returned, decode_column, from_cells, from_frame, to_cells, to_frame
 from petastorm_repeat._columns.block import Block
 from petastorm_repeat._engine.fields import Fields, ngram_schemas
 from petastorm_repeat._engine.ngram import timestamp_name, window_starts
 from petastorm_repeat._engine.predicates import row_mask
+from petastorm_repeat._schema.unischema import UnischemaField
 
 # Raises once the reader has been stopped, so that a slow transform does not hold up an exit.
 CheckRunning = Callable[[], None]
@@ -55,7 +56,8 @@ class Steps:
         for values in zip(*(to_cells(decoded.columns[field.name], field) for field in selected), strict=True):
             check_running()
             rows.append(self._transform_row(dict(zip(names, values, strict=True))))
-        columns = {name: from_cells([row[name] for row in rows], field) for name, field in delivered.items()}
+        cells = {name: [row[name] for row in rows] for name in delivered}
+        columns = {name: from_cells(values, self._returned(name, values)) for name, values in cells.items()}
         return Block(columns, block.num_rows)
 
     def transform_batch(self, block: Block, check_running: CheckRunning) -> Block:
@@ -66,7 +68,7 @@ class Steps:
                 f"A batch reader's TransformSpec.func must return a DataFrame, but returned {type(frame).__name__}."
             )
         self._check_names(frame.columns, ValueError)
-        return from_frame(frame, tuple(self.fields.schema.fields.values()))
+        return from_frame(frame, [self._returned(name, frame[name]) for name in self.fields.schema.fields])
 
     def form_ngrams(self, block: Block, check_running: CheckRunning) -> Block:
         ngram, schema = self.fields.ngram, self.fields.schema
@@ -82,6 +84,12 @@ class Steps:
     @property
     def _edited(self) -> bool:
         return self.transform is not None and bool(self.transform.edit_fields)
+
+    def _returned(self, name: str, cells: Iterable[Any]) -> UnischemaField:
+        """What edit_fields declares is enforced. Any other field is delivered as the function left it."""
+        field = self.fields.schema.fields[name]
+        is_declared = name in self.fields.added or any(edit[0] == name for edit in self.transform.edit_fields)
+        return field if is_declared else as_returned(cells, field)
 
     def _decoded(self, block: Block, only: Collection[str] | None = None) -> Block:
         fields = [field for field in self.fields.selected if only is None or field.name in only]

@@ -52,7 +52,7 @@ def _forget_foreign_thread() -> None:
         del listed[threading.get_ident()]
 
 
-def call_python(function: Callable[..., Any], inputs: Sequence[tf.Tensor], dtypes: Sequence[tf.DType]) -> Any:
+def call_python(function: Callable[..., Any], inputs: Sequence[tf.Tensor], dtypes: Any) -> Any:
     """The call is declared stateless, which lets its iterator be checkpointed: its inputs fix its result."""
 
     def gated(*values: Any) -> Any:

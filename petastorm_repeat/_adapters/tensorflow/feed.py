@@ -83,7 +83,9 @@ class Feed:
             self._note(Bookmark.decode(mark).token, error)
             return self._nothing()
 
-    def open_pass(self, shuffles: Sequence[ShuffleStage], mark: bytes, number: np.int64) -> list[Any]:
+    def open_pass(
+        self, shuffles: Sequence[ShuffleStage], watched: int, mark: bytes, number: np.int64
+    ) -> list[Any]:
         """The bookmark at which that pass starts, whether there is such a pass, and its shuffles' seeds."""
         seeds = np.zeros((len(shuffles), 2), np.int64)
         bookmark = self._bookmark(mark)._replace(position=Position(int(number)))
@@ -93,10 +95,18 @@ class Feed:
         context = PassContext(iteration.seed, iteration.first_epoch + int(number))
         for row, shuffle in zip(seeds, shuffles, strict=True):
             row[:] = bits(Purpose.ELEMENTS, *shuffle.key(context)).random_raw(2) >> np.uint64(1)
-        exists = fate != "ended" and (iteration.passes is None or number < iteration.passes)
+        if number == watched:
+            self._note(f"{bookmark.token} elements", "none")
+        was_empty = number == watched + 1 and self._fates.get(f"{bookmark.token} elements") == "none"
+        exists = fate != "ended" and not was_empty and (iteration.passes is None or number < iteration.passes)
         if not exists and fate == "open":
             self._source.counter.iteration_finished(iteration)
         return [bookmark.encode(), bool(exists), seeds]
+
+    def note_element(self, mark: bytes) -> bool:
+        """The watched pass is not empty."""
+        self._note(f"{Bookmark.decode(mark).token} elements", "some")
+        return True
 
     def close(self) -> None:
         """It takes no lock, since the garbage collector calls it."""

@@ -19,6 +19,7 @@ from petastorm_repeat._adapters.tensorflow.pipeline import Pipeline
 from petastorm_repeat._adapters.tensorflow.seeking import seeking
 
 _KEEP_THE_ORDER = ("map", "prefetch", "unbatch", "batch", "rebatch", "padded_batch", "ragged_batch")
+_MAY_EMPTY_A_PASS = ("filter", "flat_map", "ignore_errors")
 
 
 def build(pipeline: Pipeline) -> tf.data.Dataset:
@@ -28,7 +29,9 @@ def build(pipeline: Pipeline) -> tf.data.Dataset:
     feed = Feed(pipeline.source, recipe, packer, pipeline.passes, pipeline.resumed_iteration)
 
     # The operations up to the last that needs an epoch's bounds are made anew for each pass.
-    inner = max((number + 1 for number, op in enumerate(operations) if op.within_pass), default=0)
+    is_endless = pipeline.passes is None
+    bounded = [op.within_pass or (is_endless and op.name in _MAY_EMPTY_A_PASS) for op in operations]
+    inner = max((number + 1 for number, needs_bounds in enumerate(bounded) if needs_bounds), default=0)
     callers: list[tf.data.Dataset] = []  # Newer TensorFlow forgets a Python function with its dataset.
     if inner:
         dataset = _pass_by_pass(pipeline, packer, feed, operations[:inner], callers)
@@ -39,7 +42,9 @@ def build(pipeline: Pipeline) -> tf.data.Dataset:
         dataset = operation.apply(dataset)
 
     cardinality = pipeline.cardinality()
-    if cardinality != tf.data.UNKNOWN_CARDINALITY and not hides_length(pipeline.is_sharded, cardinality):
+    if cardinality == tf.data.INFINITE_CARDINALITY and pipeline.resumed is None:
+        dataset = dataset.repeat()  # Declares it endless, yet lets one that turns out empty end.
+    elif cardinality != tf.data.UNKNOWN_CARDINALITY and not hides_length(pipeline.is_sharded, cardinality):
         dataset = dataset.apply(tf.data.experimental.assert_cardinality(cardinality))
     dataset = dataset.with_options(own_options(pipeline.is_sharded, pipeline.is_random, pipeline.options))
     # The graph refers to Python functions by name alone. These keep them and the reader alive.
@@ -73,21 +78,40 @@ def _pass_by_pass(
     ignores_errors = any(operation.name == "ignore_errors" for operation in operations)
     read = feed.read_pass_deferring_errors if ignores_errors else feed.read_pass
     read = seeking(feed, pipeline.source, read)
+    may_spin = pipeline.passes is None and any(op.name in _MAY_EMPTY_A_PASS for op in operations)
+    # Like tf.data's repeat(), end after an empty pass. Only one is watched, since watching costs time.
+    watched_pass = 1 + len(pipeline.resumed.leftovers if pipeline.resumed else ()) if may_spin else -1
 
     def open_pass(mark: tf.Tensor, number: tf.Tensor) -> tuple[tf.Tensor, tuple]:
         dtypes = [tf.string, tf.bool, tf.int64]
-        mark, exists, seeds = call_python(partial(feed.open_pass, shuffles), [mark, number], dtypes)
+        mark, exists, seeds = call_python(
+            partial(feed.open_pass, shuffles, watched_pass), [mark, number], dtypes
+        )
         mark = tf.ensure_shape(mark, [])
-        return mark, (tf.ensure_shape(exists, []), mark, tf.ensure_shape(seeds, [len(shuffles), 2]))
+        return mark, (tf.ensure_shape(exists, []), mark, tf.ensure_shape(seeds, [len(shuffles), 2]), number)
 
-    def one_pass(exists: tf.Tensor, mark: tf.Tensor, seeds: tf.Tensor) -> tf.data.Dataset:
+    def one_pass(exists: tf.Tensor, mark: tf.Tensor, seeds: tf.Tensor, number: tf.Tensor) -> tf.data.Dataset:
         dataset, unused_seeds = _elements(pipeline, packer, read, mark, callers), tf.unstack(seeds)
         for operation in operations:
             arguments = [] if operation.shuffle is None else [unused_seeds.pop(0)]
             dataset = operation.apply(dataset, *arguments)
-        return dataset
+        return _reporting_first(dataset, number == watched_pass, feed, mark, callers) if may_spin else dataset
 
     passes = _counting().scan(tf.constant(UNSTARTED), as_written(open_pass))
     callers.append(passes)
-    passes = passes.take_while(as_written(lambda exists, mark, seeds: exists), name=REFUSAL)
+    passes = passes.take_while(as_written(lambda exists, *_: exists), name=REFUSAL)
     return passes.flat_map(as_written(one_pass))
+
+
+def _reporting_first(
+    dataset: tf.data.Dataset, is_watched: tf.Tensor, feed: Feed, mark: tf.Tensor, callers: list
+) -> tf.data.Dataset:
+    def report(index: tf.Tensor, _: Any) -> tf.Tensor:
+        reported = tf.cond(index > 0, lambda: True, lambda: call_python(feed.note_element, [mark], tf.bool))
+        return tf.ensure_shape(reported, [])
+
+    reporting = dataset.enumerate().filter(as_written(report))
+    callers.append(reporting)
+    reporting = reporting.map(as_written(lambda index, element: element))
+    variants = [tf.data.experimental.to_variant(choice) for choice in (reporting, dataset)]
+    return with_spec(tf.cond(is_watched, lambda: variants[0], lambda: variants[1]), dataset.element_spec)

@@ -90,6 +90,11 @@ class Pipeline:
             return self.arranger(
                 {field.name: value for field, value in zip(self.source.fields, values, strict=True)}
             )
+        if reserved := {"_fields", "_asdict", "_make", "_replace"} & self.source.schema.fields.keys():
+            raise ValueError(
+                f"TensorFlow cannot hold the columns {sorted(reserved)} in a named tuple. Leave them out with "
+                "schema_fields, or use make_parquet_dataset, whose elements are dicts."
+            )
         return element_maker(self.source.schema, self.source.ngram)(values)
 
     def source_spec(self) -> Any:

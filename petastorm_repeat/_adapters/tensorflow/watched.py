@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from petastorm_repeat._adapters.tensorflow.distribution import guarded, shards_by_order
+from petastorm_repeat._checks import warn_caller
 
 _TRANSFORMATIONS = [
     "batch",
@@ -81,7 +81,7 @@ class Hazards:
 
     def _warn(self, message: str) -> Hazards:
         if message not in self.warned:
-            warnings.warn(message, stacklevel=4)
+            warn_caller(message)
         return replace(self, warned=self.warned | {message})
 
 

@@ -1,0 +1,48 @@
+"""Runs the benchmark. docs/performance.md describes the method."""
+
+import argparse
+import json
+import tempfile
+from pathlib import Path
+
+from benchmarks import remote, scaling, speed, validator
+from benchmarks.measuring import Settings
+
+
+def validation(settings):
+    results = validator.measure()
+    print(json.dumps(results, indent=2))
+    return results
+
+
+SECTIONS = {
+    "speed": speed.measure,
+    "memory": scaling.memory,
+    "first-batch": scaling.first_batch,
+    "bucketing": scaling.bucketing,
+    "planning": scaling.planning,
+    "resuming": scaling.resuming,
+    "s3": remote.measure,
+    "validator": validation,
+}
+
+
+def main():
+    parser = argparse.ArgumentParser("scripts/benchmark", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS), help="sections to run")
+    parser.add_argument("--repeats", type=int, default=3, help="runs of each contender")
+    parser.add_argument("--scale", type=float, default=1.0, help="share of the rows, for a quick check")
+    parser.add_argument("--data", type=Path, help="keep the generated data, about 8 GB, in this folder")
+    parser.add_argument("--json", type=Path, help="write all results here")
+    parser.add_argument("--plot", type=Path, help="write the plot of the speed section here")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        settings = Settings((arguments.data or Path(scratch)).resolve(), arguments.repeats, arguments.scale)
+        results = {name: SECTIONS[name](settings) for name in arguments.only}
+    if arguments.json:
+        arguments.json.write_text(json.dumps(results, indent=2))
+    if arguments.plot and "speed" in results:
+        speed.plot(results["speed"], arguments.plot)
+
+
+main()

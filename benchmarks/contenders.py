@@ -1,0 +1,187 @@
+"""One measurement in a process of its own: `python -m benchmarks.contenders JSON`.
+
+A contender does its imports, then returns the function that is timed. That function opens the data, reads it
+all, and returns the number of rows and the sum of their ids.
+"""
+
+import importlib
+import json
+import os
+import sys
+import time
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+
+from benchmarks.workloads import WORKLOADS, parts
+
+
+def tensorflow():
+    import tensorflow as tf
+
+    in_graph(tf.data.Dataset.range(4).map(lambda number: {"id": number}).batch(2))  # Starts its runtime.
+    return tf
+
+
+def in_graph(dataset):
+    import tensorflow as tf
+
+    @tf.autograph.experimental.do_not_convert
+    def add(totals, batch):
+        ids = batch["id"] if isinstance(batch, dict) else batch.id
+        return totals[0] + tf.size(ids, tf.int64), totals[1] + tf.reduce_sum(ids)
+
+    return tuple(map(int, dataset.reduce((np.int64(0), np.int64(0)), add)))
+
+
+def in_python(id_batches):
+    rows = total = 0
+    for ids in id_batches:
+        rows, total = rows + len(ids), total + int(np.sum(ids))
+    return rows, total
+
+
+def opener(package, url, workload, **options):
+    module = importlib.import_module(f"{package}.reader")
+    if not workload.is_table:
+        importlib.import_module("cv2")
+    return partial(module.make_batch_reader if workload.is_table else module.make_reader, url, **options)
+
+
+def pipeline(package, url, name, chain="same code", dataset_options=None, **options):
+    tf, workload = tensorflow(), WORKLOADS[name]
+    to_dataset = importlib.import_module(f"{package}.tf_utils").make_petastorm_dataset
+    open_reader = opener(package, url, workload, shuffle_rows=chain == "tuned", **options)
+
+    def scale(row):
+        return {"id": row.id, "image": tf.cast(row.image, tf.float32) / 255}
+
+    def run():
+        with open_reader() as reader:
+            dataset = to_dataset(reader, **(dataset_options or {}))
+            if chain == "tuned":
+                return in_graph(dataset.rebatch(workload.batch))
+            dataset = dataset.unbatch() if workload.is_table else dataset
+            dataset = dataset.map(scale) if chain == "map" else dataset
+            dataset = dataset.shuffle(workload.buffer).batch(workload.batch)
+            return in_graph(dataset.take(1) if chain == "first batch" else dataset)
+
+    return run
+
+
+def rows(package, url, name):
+    open_reader = opener(package, url, WORKLOADS[name])
+
+    def run():
+        with open_reader() as reader:
+            return in_python([[row.id for row in reader]])
+
+    return run
+
+
+def floor(url, name):
+    import cv2
+
+    def decode(part):
+        table = pq.ParquetFile(part).read_row_group(0, use_threads=False)
+        if name == "jpeg":
+            for cell in table["image"]:
+                cv2.imdecode(np.frombuffer(cell.as_buffer(), np.uint8), cv2.IMREAD_UNCHANGED)
+        return table["id"].to_numpy()
+
+    def run():
+        with ThreadPoolExecutor(os.cpu_count()) as threads:
+            return in_python(threads.map(decode, parts(url.removeprefix("file://"))))
+
+    return run
+
+
+def tfrecord(url, name):
+    from benchmarks.tfrecords import read_records, write_records
+
+    tensorflow()
+    folder, workload = url.removeprefix("file://"), WORKLOADS[name]
+    write_records(folder, name)
+    return lambda: in_graph(read_records(folder, name, workload.buffer, workload.batch))
+
+
+def hugging_face(url, name):
+    folder, workload = url.removeprefix("file://"), WORKLOADS[name]
+    os.environ["HF_DATASETS_CACHE"] = str(Path(folder) / "_datasets")
+    import datasets
+
+    def run():
+        stream = datasets.IterableDataset.from_parquet(list(map(str, parts(folder)))).with_format("numpy")
+        batches = stream.shuffle(seed=0, buffer_size=workload.buffer).iter(workload.batch)
+        return in_python(batch["id"] for batch in batches)
+
+    return run
+
+
+def grain(url, name):
+    import grain
+
+    workload, extra = WORKLOADS[name], grain.experimental
+
+    def run():
+        files = grain.MapDataset.source(list(map(str, parts(url.removeprefix("file://"))))).shuffle(0)
+        stream = extra.InterleaveIterDataset(files.map(extra.ParquetIterDataset), cycle_length=2)
+        batches = extra.WindowShuffleIterDataset(stream, window_size=workload.buffer, seed=0).batch(
+            workload.batch
+        )
+        return in_python(batch["id"] for batch in batches)
+
+    return run
+
+
+def padded(url, name, method):
+    """Batches of like length from a token column. The tokens are positive, so a zero is padding."""
+    tf = tensorflow()
+    from petastorm_repeat import make_parquet_dataset, make_petastorm_dataset, make_reader
+
+    def batches():
+        if method == "bucket_by":
+            return make_parquet_dataset(url, 64, pad_value=0, bucket_by="tokens")
+        rows = make_petastorm_dataset(make_reader(url)).shuffle(100_000).map(lambda row: row._asdict())
+        bounds = list(range(50, 1000, 50))
+        return rows.bucket_by_sequence_length(
+            lambda row: tf.size(row["tokens"]), bounds, [64] * (len(bounds) + 1)
+        )
+
+    def padding():
+        counts = np.sum(
+            [(b["tokens"].size, np.count_nonzero(b["tokens"])) for b in batches().as_numpy_iterator()], 0
+        )
+        return {"padding": 1 - counts[1] / counts[0]}
+
+    def run():
+        return in_graph(batches())
+
+    run.afterwards = padding
+    return run
+
+
+def peak_bytes():
+    """Of this program alone: on Linux, getrusage would count the process that started it."""
+    status = Path("/proc/self/status")
+    if not status.exists():
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return int(status.read_text().split("VmHWM:")[1].split()[0]) * 1024
+
+
+CONTENDERS = {f.__name__: f for f in (pipeline, rows, floor, tfrecord, hugging_face, grain, padded)}
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    arguments = json.loads(sys.argv[1])
+    timed = CONTENDERS[arguments.pop("contender")](**arguments)
+    start = time.perf_counter()
+    count, id_sum = timed()
+    result = {"seconds": time.perf_counter() - start, "rows": count, "id_sum": id_sum, "peak": peak_bytes()}
+    print("\n" + json.dumps(result | getattr(timed, "afterwards", dict)()))

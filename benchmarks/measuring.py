@@ -1,0 +1,71 @@
+"""Runs contenders in processes of their own, checks what they delivered, and takes medians."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from rich.console import Console
+from rich.table import Table
+
+ROOT = Path(__file__).parent.parent
+LEGACY_PYTHON = ROOT / ".venv" / "legacy" / "bin" / "python"
+OURS = "petastorm_repeat"
+ENVIRONMENT = {
+    "TF_CPP_MIN_LOG_LEVEL": "3",
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "NO_GCE_CHECK": "true",
+    "HF_DATASETS_OFFLINE": "1",
+    "HF_HUB_OFFLINE": "1",
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    data: Path
+    repeats: int
+    scale: float
+
+    def rows(self, full):
+        return max(int(full * self.scale), 1)
+
+
+def run_once(arguments, rows=None, epochs=1):
+    python = LEGACY_PYTHON if arguments.get("package") == "petastorm" else sys.executable
+    command = [python, "-m", "benchmarks.contenders", json.dumps(arguments)]
+    done = subprocess.run(command, cwd=ROOT, env=os.environ | ENVIRONMENT, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(f"{arguments} failed:\n{done.stderr[-3000:]}")
+    result = json.loads(done.stdout.splitlines()[-1])
+    if rows is not None and (result["rows"], result["id_sum"]) != (
+        rows * epochs,
+        rows * (rows - 1) // 2 * epochs,
+    ):
+        raise RuntimeError(f"{arguments} did not deliver its {rows} rows: {result}")
+    return result
+
+
+def medians(settings, cases):
+    """`cases` maps a label to the arguments of `run_once`. They take turns, so drift affects all alike."""
+    runs = [{label: run_once(*case) for label, case in cases.items()} for _ in range(settings.repeats)]
+    results = {
+        label: {key: statistics.median(run[label][key] for run in runs) for key in runs[0][label]}
+        for label in cases
+    }
+    return {
+        label: result | {"speed": result["rows"] / result["seconds"]} for label, result in results.items()
+    }
+
+
+def show(title, header, rows):
+    table = Table(*header, title=title)
+    for row in rows:
+        table.add_row(*row)
+    Console(width=120).print(table)
+
+
+def megabytes(result):
+    return f"{result['peak'] / 1e6:,.0f}"

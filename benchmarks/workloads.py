@@ -1,0 +1,126 @@
+"""The benchmark's data. Every dataset has an `id` column, by which deliveries are checked."""
+
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+FLOATS = [f"x{number}" for number in range(40)]
+
+
+@dataclass(frozen=True)
+class Workload:
+    rows: int
+    group_rows: int
+    buffer: int
+    batch: int
+    write: Callable
+    is_table: bool = False
+
+
+def table_columns(ids, random):
+    return {"id": ids, **{name: random.standard_normal(len(ids), np.float32) for name in FLOATS}}
+
+
+def mixed_columns(ids, random):
+    words = pa.array([f"word-{number}" for number in range(50_000)])
+    embedding = pa.array(random.standard_normal(len(ids) * 16, np.float32))
+    return {
+        "id": ids,
+        **{name: random.standard_normal(len(ids), np.float32) for name in FLOATS[:8]},
+        "category": words.take(random.integers(100, size=len(ids))),
+        "query": words.take(random.integers(len(words), size=len(ids))),
+        "embedding": pa.ListArray.from_arrays(np.arange(len(ids) + 1, dtype=np.int32) * 16, embedding),
+    }
+
+
+def write_groups(folder, rows, group_rows, columns):
+    folder.mkdir(parents=True)
+    random = np.random.default_rng(0)
+    for number, first in enumerate(range(0, rows, group_rows)):
+        table = pa.table(columns(np.arange(first, min(first + group_rows, rows)), random))
+        pq.write_table(table, folder / f"part-{number:05d}.parquet", group_rows)
+
+
+def write_images(folder, rows, group_rows, shape, codec, draw):
+    from petastorm_repeat import write_dataset
+    from petastorm_repeat._schema.stored import ROW_GROUPS_PER_FILE_KEY
+    from petastorm_repeat.unischema import Unischema, UnischemaField
+
+    field = UnischemaField("image", np.uint8, shape, codec)
+    schema = Unischema("Images", [UnischemaField("id", np.int64, ()), field])
+
+    def columns(ids, random):
+        return {
+            "id": ids,
+            "image": pa.array([bytes(codec.encode(field, draw(random))) for _ in ids], pa.binary()),
+        }
+
+    # write_dataset sizes row groups in bytes, so it only lends its metadata to groups of a given length.
+    template = folder.with_name(folder.name + "-template")
+    write_dataset(template, schema, [{"id": 0, "image": np.zeros(shape, np.uint8)}])
+    write_groups(folder, rows, group_rows, columns)
+    sidecar = pq.read_schema(template / "_common_metadata")
+    counts = "{" + ", ".join(f'"{path.name}": 1' for path in parts(folder)) + "}"
+    metadata = {**sidecar.metadata, ROW_GROUPS_PER_FILE_KEY: counts}
+    pq.write_metadata(sidecar.with_metadata(metadata), folder / "_common_metadata")
+    shutil.rmtree(template)
+
+
+def write_arrays(folder, rows, group_rows):
+    from petastorm_repeat.codecs import NdarrayCodec
+
+    def draw(random):
+        return random.integers(256, size=(28, 28), dtype=np.uint8)
+
+    write_images(folder, rows, group_rows, (28, 28), NdarrayCodec(), draw)
+
+
+def write_jpegs(folder, rows, group_rows):
+    import cv2
+
+    from petastorm_repeat.codecs import CompressedImageCodec
+
+    def draw(random):
+        """Smooth, so that it compresses as a photograph does."""
+        coarse = random.integers(256, size=(28, 28, 3), dtype=np.uint8)
+        return cv2.resize(coarse, (224, 224), interpolation=cv2.INTER_CUBIC)
+
+    write_images(folder, rows, group_rows, (224, 224, 3), CompressedImageCodec("jpeg"), draw)
+
+
+def write_table(folder, rows, group_rows):
+    write_groups(folder, rows, group_rows, table_columns)
+
+
+def write_mixed(folder, rows, group_rows):
+    write_groups(folder, rows, group_rows, mixed_columns)
+
+
+WORKLOADS = {
+    "table": Workload(2_000_000, 100_000, 100_000, 1024, write_table, is_table=True),
+    "arrays": Workload(240_000, 2_500, 10_000, 256, write_arrays),
+    "jpeg": Workload(8_000, 250, 1_000, 64, write_jpegs),
+    "strings and lists": Workload(1_000_000, 100_000, 100_000, 1024, write_mixed, is_table=True),
+}
+
+
+def parts(folder):
+    return sorted(Path(folder).glob("*.parquet"))
+
+
+def made(root, name, rows, group_rows=None):
+    """The workload's folder with that many rows, written unless an earlier run has left it."""
+    workload = WORKLOADS[name]
+    group_rows = min(group_rows or workload.group_rows, rows)
+    folder = Path(root) / f"{name.replace(' ', '-')}-{rows}-{group_rows}"
+    if not folder.exists():
+        unfinished = folder.with_name(folder.name + "-unfinished")
+        shutil.rmtree(unfinished, ignore_errors=True)
+        workload.write(unfinished, rows, group_rows)
+        unfinished.rename(folder)
+    return folder

@@ -1,0 +1,112 @@
+"""What each kind of value becomes on its way to PyTorch."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from petastorm_repeat._columns import CellError, Column, as_returned, is_numeric, to_batch, to_cells, to_dense
+from petastorm_repeat._columns.casts import UnfitValue, nanoseconds
+from petastorm_repeat._schema.unischema import UnischemaField
+
+# Petastorm's choices, from before PyTorch had these types. Programs rely on them.
+_PROMOTED = {np.dtype(np.bool_): np.uint8, np.dtype(np.uint16): np.int32, np.dtype(np.uint32): np.int64}
+_TENSOR_KINDS = "biufcMm"
+
+
+def tensor_column(column: Column, field: UnischemaField, ragged: bool) -> Any:
+    """A tensor for numbers and times, a dict for structs, and a list with one entry a row for the rest."""
+    field = _as_held(column, field)
+    if is_numeric(field) and not ragged:
+        return torch.from_numpy(array_column(column, field, ragged))
+    cells = to_cells(column, field)
+    _refuse_nulls(cells, field.name)
+    try:
+        return _gathered(cells)
+    except UnfitValue as error:
+        raise CellError(field.name, None, f"{error.problem}. Convert it in a TransformSpec.") from None
+
+
+def array_column(column: Column, field: UnischemaField, ragged: bool) -> np.ndarray:
+    """What a `transform_fn` is given."""
+    field = _as_held(column, field)
+    if ragged or not is_numeric(field):
+        return to_batch(column, field, ragged=ragged)
+    try:
+        return promoted(to_dense(column, field))
+    except CellError:
+        _refuse_nulls(to_cells(column, field), field.name)
+        raise
+
+
+def row_cells(column: Column, field: UnischemaField) -> Sequence[Any]:
+    """What a `collate_fn` is given: a row reader's values, nulls included, in types that PyTorch has."""
+    field = _as_held(column, field)
+    cells = to_cells(column, field)
+    if np.dtype(field.numpy_dtype if is_numeric(field) else object) not in _PROMOTED:
+        return cells
+    return [promoted(cell) if isinstance(cell, np.ndarray | np.generic) else cell for cell in cells]
+
+
+def _as_held(column: Column, field: UnischemaField) -> UnischemaField:
+    """A transform may have changed the field without declaring it."""
+    return as_returned(column, field) if isinstance(column, np.ndarray) else field
+
+
+def promoted(values: Any) -> Any:
+    return values.astype(_PROMOTED[values.dtype]) if values.dtype in _PROMOTED else values
+
+
+def numbers_tensor(values: np.ndarray) -> torch.Tensor:
+    numbers = nanoseconds(values) if values.dtype.kind in "Mm" else promoted(values)
+    return torch.from_numpy(np.require(numbers, requirements="CW"))
+
+
+def plain(cell: Any) -> Any:
+    """One row's value with no NumPy left in it."""
+    if isinstance(cell, np.ndarray):
+        return numbers_tensor(cell) if cell.dtype.kind in _TENSOR_KINDS else [plain(part) for part in cell]
+    if isinstance(cell, np.datetime64 | np.timedelta64):
+        return int(nanoseconds(np.array([cell]))[0])
+    if isinstance(cell, str):
+        return str.__getitem__(cell, slice(None))  # `str()` would drop NULs from the end of NumPy's.
+    if isinstance(cell, bytes):
+        return b"".join([b"", cell])
+    if isinstance(cell, np.generic):
+        return cell.item()
+    if isinstance(cell, Mapping):
+        return {key: plain(part) for key, part in cell.items()}
+    return type(cell)(map(plain, cell)) if type(cell) in (list, tuple) else cell
+
+
+def has_null(cell: Any) -> bool:
+    if isinstance(cell, Mapping):
+        return any(map(has_null, cell.values()))
+    if isinstance(cell, np.ndarray):
+        return any(map(has_null, cell.flat)) if cell.dtype == object else np.ma.is_masked(cell)
+    return any(map(has_null, cell)) if isinstance(cell, list | tuple) else cell is None
+
+
+def null_problem(name: str) -> str:
+    return (
+        f"it holds a null, which a tensor cannot. Open the reader with fill_nulls={{{name!r}: ...}}, "
+        "or leave those rows out with a predicate."
+    )
+
+
+def _refuse_nulls(cells: Sequence[Any], name: str) -> None:
+    for row, cell in enumerate(cells):
+        if has_null(cell):
+            raise CellError(name, row, null_problem(name), TypeError) from None
+
+
+def _gathered(cells: Sequence[Any]) -> Any:
+    first = cells[0] if len(cells) else None
+    if isinstance(first, Mapping) and all(cell.keys() == first.keys() for cell in cells):
+        return {key: _gathered([cell[key] for cell in cells]) for key in first}
+    if isinstance(first, np.generic) and first.dtype.kind in _TENSOR_KINDS:
+        return numbers_tensor(np.array(cells))
+    return [plain(cell) for cell in cells]

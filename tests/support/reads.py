@@ -1,0 +1,16 @@
+import pytest
+
+from petastorm_repeat._store import Manifest
+
+
+@pytest.fixture
+def groups_read(monkeypatch):
+    """The (row group, columns) of every read, as they happen."""
+    reads, read = [], Manifest.read
+
+    def recording(self, group, columns):
+        reads.append((group, list(columns)))
+        return read(self, group, columns)
+
+    monkeypatch.setattr(Manifest, "read", recording)
+    return reads
