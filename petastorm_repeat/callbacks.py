@@ -51,7 +51,7 @@ class ResumeEpoch(tf.keras.callbacks.Callback):
         if not isinstance(backup, tf.keras.callbacks.BackupAndRestore):
             raise ValueError(f"ResumeEpoch needs the fit's BackupAndRestore callback, but got {backup!r}.")
         self._input, self._backup = _Input(dataset, "ResumeEpoch"), backup
-        if "_ShuffleDataset" in self._input.above:
+        if seeking.has_plain_shuffle(self._input.above):
             raise ValueError(
                 "ResumeEpoch needs an order that can be made again, but this dataset has a shuffle() of "
                 "tf.data's own. Call shuffle() straight after make_petastorm_dataset(), with fuse=True."
@@ -177,7 +177,7 @@ class _Input:
     def __init__(self, given: Any, caller: str):
         found = list(seeking.sources_of(given)) if isinstance(given, tf.data.Dataset) else []
         self._pipeline = found[0][0] if len(found) == 1 else None
-        self.above = tuple(name for _, above in found for name in above)
+        self.above = tuple(each for _, above in found for each in above)
         self.reader = given if self._pipeline is None else self._pipeline.owner
         if not isinstance(self.reader, Reader):
             raise ValueError(

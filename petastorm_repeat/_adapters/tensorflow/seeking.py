@@ -15,40 +15,48 @@ from petastorm_repeat._engine.source import Source
 
 _KEEP_THE_ROWS = ("map", "prefetch", "batch", "padded_batch", "ragged_batch")
 _ONE_TO_ONE = ("WatchedDataset", "_MapDataset", "_ParallelMapDataset", "_PrefetchDataset", "_OptionsDataset")
+_BATCHES = ("_BatchDataset", "_ParallelBatchDataset", "_PaddedBatchDataset")
 
 _starts: weakref.WeakKeyDictionary[Source, Position] = weakref.WeakKeyDictionary()
 
 
-def sources_of(dataset: tf.data.Dataset, above: tuple[str, ...] = ()) -> Iterator[tuple[Pipeline, tuple]]:
-    """Each of our pipelines beneath the dataset, with the class names of the datasets that lie between."""
+def sources_of(dataset: tf.data.Dataset, above: tuple = ()) -> Iterator[tuple[Pipeline, tuple]]:
+    """Each of our pipelines beneath the dataset, with the datasets that lie between."""
     pipeline = vars(dataset).get("_pipeline") or vars(dataset).get("_petastorm_repeat_pipeline")
     if isinstance(pipeline, Pipeline):
         yield pipeline, above
         return
     for each in dataset._inputs():
-        yield from sources_of(each, (*above, type(dataset).__name__))
+        yield from sources_of(each, (*above, dataset))
 
 
-def position_after(pipeline: Pipeline, above: tuple[str, ...], elements: int) -> Position | None:
+def has_plain_shuffle(above: tuple) -> bool:
+    return any(type(dataset).__name__ == "_ShuffleDataset" for dataset in above)
+
+
+def position_after(pipeline: Pipeline, above: tuple, elements: int) -> Position | None:
     """None where only reading the elements would tell."""
-    recipe = pipeline.recipe
+    recipe, length = pipeline.recipe, pipeline.cardinality()
     unit = recipe.batch_size if recipe.spans_passes else pipeline.shard_unit
-    is_simple = pipeline.has_only(*_KEEP_THE_ROWS) and all(name in _ONE_TO_ONE for name in above)
-    if not is_simple or unit is None or pipeline.resumed is not None:
+    if unit is None or pipeline.resumed is not None or not pipeline.has_only(*_KEEP_THE_ROWS):
         return None
-    length = pipeline.cardinality()
-    # An iterator that starts late cannot be read to its end, since its length is asserted.
-    if length != tf.data.INFINITE_CARDINALITY and elements >= length:
-        return None
+    # An iterator that starts late must not be read to its end, where its length is asserted.
+    is_endless = length == tf.data.INFINITE_CARDINALITY
+    for dataset in above:
+        if is_endless and type(dataset).__name__ in _BATCHES:
+            elements *= int(dataset._batch_size)
+        elif type(dataset).__name__ not in _ONE_TO_ONE:
+            return None
     count = pipeline._count(pipeline.source.counter.upcoming(1), 0)
-    if not count.elements or not count.rows:
+    if not count.elements or not (is_endless or elements < length):
         return None
+    pass_rows = count.rows or count.elements
     if recipe.spans_passes:
-        number, rows = divmod(elements * unit, count.rows)
+        number, rows = divmod(elements * unit, pass_rows)
     else:
-        number, batches = divmod(elements, count.elements)
-        rows = batches * unit
-    return Position(number, rows, number * count.rows)
+        number, rest = divmod(elements, count.elements)
+        rows = rest * unit
+    return Position(number, rows, number * pass_rows)
 
 
 def start_next_iterator(source: Source, position: Position | None) -> None:
@@ -58,7 +66,7 @@ def start_next_iterator(source: Source, position: Position | None) -> None:
         _starts[source] = position
 
 
-def seeking(feed: Feed, source: Source, read: Callable[[bytes], Any]) -> Callable[[bytes], Any]:
+def seeking(feed: Feed, source: Source, read: Callable[[bytes], Any]) -> Callable[..., Any]:
     """`read`, which is one of the feed's ways to read, after `start_next_iterator`."""
 
     def read_from_start(mark: bytes) -> Any:
