@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from petastorm_repeat._schema.arrays import decode_npy
+
 VERSION = 1
 _HEADER = struct.Struct("<BcxxI")  # Eight bytes, so that Arrow's buffers stay aligned.
 
@@ -76,7 +78,7 @@ def _decode_table(body: memoryview) -> pa.Table:
 
 _DECODERS: dict[bytes, Any] = {
     b"T": _decode_table,
-    b"N": lambda body: np.lib.format.read_array(io.BytesIO(body), allow_pickle=False),
+    b"N": lambda body: np.array(decode_npy(body)),
     b"B": bytes,
     b"J": lambda body: json.loads(bytes(body)),
 }

@@ -1,0 +1,1 @@
+"""Measures how fast a dataset of yours is read."""

@@ -1,0 +1,177 @@
+"""A mixture of several readers."""
+
+from __future__ import annotations
+
+import bisect
+import math
+import numbers
+import threading
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+from petastorm_repeat._checks import whole_number
+from petastorm_repeat._engine.fields import ngram_schemas
+from petastorm_repeat._plan.randomness import Purpose, bits, draw_seed
+
+__all__ = ["WeightedSamplingReader"]
+
+_END = object()
+
+
+class WeightedSamplingReader:
+    """Takes each element, a row or a batch, from one of `readers`, drawn with the given weights.
+
+    As in Petastorm, it ends when a drawn reader has nothing left, so the others' last rows go unread. With
+    `until_all_exhausted=True` it goes on with the rest, and delivers every row of every reader.
+
+    The draws depend only on `seed` and on the number of earlier passes. Without a seed they follow from the
+    readers' seeds, so seeded readers make a reproducible mixture. Threads may share it.
+    """
+
+    def __init__(
+        self,
+        readers: Sequence[Any],
+        probabilities: Sequence[float],
+        *,
+        seed: int | None = None,
+        until_all_exhausted: bool = False,
+    ) -> None:
+        self._readers, self._until_all_exhausted = list(readers), bool(until_all_exhausted)
+        _check_readers(self._readers)
+        self._weights = _checked_weights(list(probabilities), len(self._readers), self._until_all_exhausted)
+        self.seed = _seed_of(self._readers) if seed is None else whole_number("seed", seed)
+        first = self._readers[0]
+        self.schema, self.ngram, self.batched_output = first.schema, first.ngram, first.batched_output
+        self._ragged_fields = tuple(name for reader in self._readers for name in _ragged_fields(reader))
+        self._step_schemas = {} if self.ngram is None else ngram_schemas(self.ngram, self.schema)
+        self._lock = threading.Lock()
+        self._passes = 0
+        self._rewind()
+
+    def __iter__(self) -> WeightedSamplingReader:
+        return self
+
+    def __next__(self) -> Any:
+        with self._lock:
+            if self._draws is None:
+                self._draws = bits(Purpose.DEAL, self.seed, self._passes)
+                self._passes += 1
+            while any(self._open_weights):
+                bounds = list(accumulate(self._open_weights))
+                index = bisect.bisect_right(bounds, (self._draws.random_raw() >> 11) / 2**53 * bounds[-1])
+                element = next(self._readers[index], _END)
+                if element is not _END:
+                    return element if index == 0 else self._like_the_first(element)
+                self._open_weights[index] = 0.0
+                if not self._until_all_exhausted:
+                    self._open_weights = []
+            self._has_ended = True
+            raise StopIteration
+
+    def next(self) -> Any:
+        return self.__next__()
+
+    def __len__(self) -> int:
+        """Known only for row readers of known length with `until_all_exhausted`; otherwise a TypeError."""
+        sizes = [(getattr(r, "num_rows", None), getattr(r, "num_epochs", None)) for r in self._readers]
+        if not self._until_all_exhausted or self.batched_output or any(None in size for size in sizes):
+            raise TypeError(
+                "A mixture has a length only with until_all_exhausted=True and row readers of known length."
+            )
+        return sum(math.prod(size) for size in sizes)  # type: ignore[arg-type]
+
+    def __bool__(self) -> bool:
+        return True
+
+    @property
+    def last_row_consumed(self) -> bool:
+        """Whether `next` has raised StopIteration."""
+        return self._has_ended
+
+    def reset(self) -> None:
+        """Reset every reader and begin a new pass, with new draws. It works at any time."""
+        with self._lock:
+            for reader in self._readers:
+                reader.reset()
+            self._rewind()
+
+    def stop(self) -> None:
+        for reader in self._readers:
+            reader.stop()
+
+    def join(self) -> None:
+        for reader in self._readers:
+            reader.join()
+
+    def cleanup_cache(self) -> None:
+        for reader in self._readers:
+            if hasattr(reader, "cleanup_cache"):
+                reader.cleanup_cache()
+
+    def __enter__(self) -> WeightedSamplingReader:
+        return self
+
+    def __exit__(self, exc_type: object, exc_val: object, exc_tb: object) -> None:
+        self.stop()
+        self.join()
+        self.cleanup_cache()
+
+    def _rewind(self) -> None:
+        self._draws: Any = None  # Made at the first element, so that an unread pass uses no number.
+        self._open_weights, self._has_ended = list(self._weights), False
+
+    def _like_the_first(self, element: Any) -> Any:
+        """The element in the first reader's class and field order, since tf.data goes by position."""
+        if self.ngram is None:
+            return self.schema.make_namedtuple(**element._asdict())
+        return {
+            step: self._step_schemas[step].make_namedtuple(**row._asdict()) for step, row in element.items()
+        }
+
+
+def _check_readers(readers: list[Any]) -> None:
+    if len(readers) < 2:
+        raise ValueError(f"A mixture needs two readers or more, but got {len(readers)}. Use one as it is.")
+    for what, describe in (
+        ("batched_output", lambda reader: reader.batched_output),
+        ("fields", lambda reader: sorted(reader.schema.fields)),
+        ("NGram", lambda reader: _ngram_names(reader.ngram)),
+    ):
+        first, *others = map(describe, readers)
+        for number, other in enumerate(others, 1):
+            if other != first:
+                raise ValueError(
+                    f"All readers of a mixture must have the same {what}, but reader 0 has {first} and "
+                    f"reader {number} has {other}."
+                )
+
+
+def _ngram_names(ngram: Any) -> dict[int, list[str]] | None:
+    return ngram and {step: sorted(ngram.get_field_names_at_timestep(step)) for step in ngram.fields}
+
+
+def _checked_weights(weights: list[Any], readers: int, needs_all: bool) -> list[float]:
+    if len(weights) != readers:
+        raise ValueError(f"Each reader needs one probability, but got {readers} readers and {weights}.")
+    are_numbers = all(isinstance(weight, numbers.Real) and 0 <= weight < math.inf for weight in weights)
+    if not are_numbers or not any(weights):
+        raise ValueError(f"probabilities must be numbers of at least 0, not all 0, but got {weights}.")
+    if needs_all and not all(weights):
+        raise ValueError(
+            f"until_all_exhausted=True reads every reader, but a probability in {weights} is 0. "
+            "Leave that reader out."
+        )
+    return [float(weight) for weight in weights]
+
+
+def _seed_of(readers: list[Any]) -> int:
+    seeds = [getattr(reader, "seed", None) for reader in readers]
+    if None in seeds:
+        return draw_seed()
+    return int(bits(Purpose.DEAL, 0, *seeds).random_raw() >> 11)  # type: ignore[arg-type]
+
+
+def _ragged_fields(reader: Any) -> tuple[str, ...]:
+    options = getattr(reader, "_options", None)
+    return getattr(reader, "_ragged_fields", ()) if options is None else options.ragged_fields

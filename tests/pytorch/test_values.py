@@ -1,0 +1,132 @@
+from decimal import Decimal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+
+from petastorm_repeat import make_batch_reader, make_reader, write_dataset
+from petastorm_repeat.codecs import CompressedImageCodec, NdarrayCodec
+from petastorm_repeat.pytorch import (
+    BatchedDataLoader,
+    DataLoader,
+    InMemBatchedDataLoader,
+    decimal_friendly_collate,
+)
+from petastorm_repeat.unischema import Unischema, UnischemaField
+from petastorm_repeat.weighted_sampling_reader import WeightedSamplingReader
+from tests.support.column_types import CASES, plain
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+def write(folder, array):
+    pq.write_table(pa.table({"a b": array}), folder / "part.parquet")
+    return folder
+
+
+def by_row(value):
+    if isinstance(value, dict):
+        return [dict(zip(value, row, strict=True)) for row in zip(*map(by_row, value.values()), strict=True)]
+    return comparable(value)
+
+
+def comparable(value):
+    """Tensors as lists, and times as bare nanoseconds."""
+    if isinstance(value, dict):
+        return {key: comparable(part) for key, part in value.items()}
+    if isinstance(value, tuple) and value[0] in ("M", "m"):
+        return value[1]
+    if isinstance(value, list | tuple):
+        return type(value)(map(comparable, value))
+    return plain(value.numpy() if isinstance(value, torch.Tensor) else value)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_every_type_survives(tmp_path, name):
+    url, expected = write(tmp_path, CASES[name].array), comparable(CASES[name].values)
+    for loader_of, make in ((DataLoader, make_reader), (InMemBatchedDataLoader, make_batch_reader)):
+        with loader_of(make(url), 3) as loader:
+            assert [by_row(batch["a b"]) for batch in loader] == [expected]
+    for make in (make_reader, make_batch_reader):
+        with DataLoader(WeightedSamplingReader([make(url), make(url)], [0, 1]), 3) as loader:
+            assert [by_row(batch["a b"]) for batch in loader] == [expected]
+    if name not in ("map", "list<struct>"):  # Collating transposes lists.
+        with DataLoader(make_reader(url), 3, lambda rows: decimal_friendly_collate(rows)) as loader:
+            assert [by_row(batch["a b"]) for batch in loader] == [expected]
+
+
+@pytest.mark.parametrize(
+    "name", ["int64", "float32", "string", "decimal128", "date32", "list<int64>", "struct"]
+)
+def test_a_null_asks_for_fill_nulls(tmp_path, name):
+    case = CASES[name]
+    url = write(tmp_path, case.with_null())
+    for collate in (decimal_friendly_collate, lambda rows: decimal_friendly_collate(rows)):
+        with (
+            DataLoader(make_reader(url), 3, collate) as loader,
+            pytest.raises(TypeError, match=r"'a b'.*fill_nulls"),
+        ):
+            list(loader)
+    with DataLoader(make_reader(url), 3, list) as loader:
+        assert next(iter(loader))[1] == {"a b": None}
+    with DataLoader(make_reader(url, fill_nulls={"a b": case.fill}), 3) as loader:
+        assert by_row(next(iter(loader))["a b"])[1] == comparable(case.filled)
+
+
+@pytest.mark.parametrize(
+    ("stored", "delivered"),
+    [("bool", "uint8"), ("int8", "int8"), ("uint16", "int32"), ("uint32", "int64"), ("float32", "float32")],
+)
+def test_types_are_petastorms(tmp_path, stored, delivered):
+    with make_reader(write(tmp_path, CASES[stored].array)) as reader:
+        loaders = (
+            DataLoader(reader, 3),
+            DataLoader(reader, 3, lambda rows: torch.utils.data.default_collate(rows)),
+        )
+        assert [next(iter(loader))["a b"].dtype for loader in loaders] == [getattr(torch, delivered)] * 2
+        assert next(iter(BatchedDataLoader(reader, 3, lambda column: column.dtype))) == {"a b": delivered}
+
+
+def test_unequal_lengths(tmp_path):
+    url = write(tmp_path, pa.array([[1, 2], [], [3]]))
+    with (
+        DataLoader(make_reader(url), 3) as loader,
+        pytest.raises(RuntimeError, match=r"'a b'.*ragged_fields"),
+    ):
+        list(loader)
+    with DataLoader(make_reader(url, ragged_fields=["a b"]), 3) as loader:
+        assert [cell.tolist() for cell in next(iter(loader))["a b"]] == [[1, 2], [], [3]]
+
+    def pad(rows):
+        return torch.nn.utils.rnn.pad_sequence(
+            [torch.from_numpy(row["a b"]) for row in rows], batch_first=True
+        )
+
+    with DataLoader(make_batch_reader(url), 3, pad) as loader:
+        assert next(iter(loader)).tolist() == [[1, 2], [0, 0], [3, 0]]
+
+
+def test_decoded_images_and_arrays_can_be_changed_in_place(tmp_path):
+    fields = [
+        UnischemaField("image", np.uint8, (4, 5, 3), CompressedImageCodec("png")),
+        UnischemaField("array", np.uint16, (None, 2), NdarrayCodec()),
+    ]
+    images = np.arange(120, dtype=np.uint8).reshape(2, 4, 5, 3)
+    rows = [{"image": image, "array": np.full((3, 2), 60_000, np.uint16)} for image in images]
+    write_dataset(tmp_path / "data", Unischema("S", fields), rows)
+    with DataLoader(make_reader(tmp_path / "data"), 2) as loader:
+        for _ in range(2):
+            (batch,) = loader
+            assert np.array_equal(batch["image"].numpy(), images)
+            assert batch["array"].tolist() == [[[60_000] * 2] * 3] * 2
+            batch["image"].zero_(), batch["array"].zero_()
+
+
+def test_collate_follows_the_structure():
+    batch = decimal_friendly_collate([{"d": Decimal(n), "pair": (n, f"s{n}"), "b": b"x"} for n in range(2)])
+    assert (batch["d"], batch["b"]) == ([Decimal(0), Decimal(1)], [b"x", b"x"])
+    assert (batch["pair"][0].tolist(), list(batch["pair"][1])) == ([0, 1], ["s0", "s1"])
+    with pytest.raises(RuntimeError, match="unequal"):
+        decimal_friendly_collate([[1], [1, 2]])
