@@ -124,8 +124,8 @@ def _cause_of_loss(log: Log, epochs: Sequence[Epoch], place: int) -> str:
     if epoch is complete[0] and len(complete) > 1 and all(other.ok for other in complete[1:]):
         return "a reader continued mid-pass: only the first epoch is short, as after a peek or a resume."
     return (
-        "a step that loses rows: a dropped last batch, a filter, a take() or a shard. If this is one worker's "
-        "share, merge the workers' reports."
+        "a step that loses rows: a dropped last batch, a filter, a take() or a shard. If this is one "
+        "worker's share, merge the workers' reports."
     )
 
 

@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from petastorm_repeat._adapters.tensorflow.calls import as_written, call_python
+from petastorm_repeat._adapters.tensorflow.distribution import REFUSAL, Policy
 from petastorm_repeat._validation.iterables import Watch
 from petastorm_repeat._validation.recorder import Stream
 
@@ -74,11 +75,15 @@ def watch_dataset(dataset: Any, watch: Watch) -> Any:
         never = kind.range(1).filter(as_written(lambda one: _in_graph(iterations.end, [ticket, one]) > 0))
         return recorded.concatenate(never.flat_map(as_written(lambda _: source)))
 
+    # When tf.distribute refuses to shard, it quotes this range, so the range must name the remedy.
+    options = _options(source)
+    is_refused = options.experimental_distribute.auto_shard_policy == Policy.FILE
+    name = REFUSAL if is_refused and source is not dataset else None
     # Fed with the range's element, `begin` runs at the first next(), not when an iterator is made.
-    watched = kind.range(1).flat_map(
+    watched = kind.range(1, name=name).flat_map(
         as_written(lambda one: one_iteration(_in_graph(iterations.begin, [one, length])))
     )
-    return _with_cardinality(watched, length).with_options(_options(source))
+    return _with_cardinality(watched, length).with_options(options)
 
 
 def _key_tensor(part: Any) -> Any:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from petastorm_repeat import EpochValidator, make_reader
+from petastorm_repeat import EpochValidator, make_petastorm_dataset, make_reader
 from petastorm_repeat.validation import assert_exact_epochs
 from tests.support.datasets import ids_of, write_ids
 
@@ -140,8 +140,6 @@ def test_an_iterator_can_be_checkpointed_and_its_rest_is_no_epoch(tmp_path):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_our_dataset_is_recorded_where_it_is_watched(tmp_path):
-    from petastorm_repeat import make_petastorm_dataset
-
     url = write_ids(tmp_path, [5, 7, 3])
     options = {"shuffle_row_groups": False, "cur_shard": 1, "shard_count": 2, "shard_remainder": "pad"}
     with make_reader(url, **options) as reader:
@@ -151,6 +149,16 @@ def test_our_dataset_is_recorded_where_it_is_watched(tmp_path):
         assert len(ids_of(watched.shuffle(8).batch(3).repeat(2))) == 16
     assert [epoch.samples for epoch in validator.report().epochs] == [list(range(8, 15))] * 2
     validator.assert_exact()
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_refusal_to_shard_our_dataset_still_names_the_remedy(tmp_path):
+    from tensorflow.python.distribute.input_ops import auto_shard_dataset
+
+    with make_reader(write_ids(tmp_path, [5, 7])) as reader:
+        watched = EpochValidator("id").watch(make_petastorm_dataset(reader).batch(4))
+        with pytest.raises(tf.errors.OpError, match="cur_shard_and_shard_count"):
+            list(auto_shard_dataset(watched, 2, 0))
 
 
 def fit(validator, dataset, on_fault, **options):
