@@ -144,15 +144,24 @@ def _comparable(column: Any, value: Any) -> Any:
         column = column.cast(column.type.storage_type)
     kind = column.type
     if family(kind) == "text" and not isinstance(value, str | bytes):
-        is_moment = isinstance(value, datetime.date | np.datetime64)
-        wanted = pa.timestamp("us") if is_moment else pa.scalar(value).type
-        return column.cast(pa.string()).cast(pa.float64() if pa.types.is_decimal(wanted) else wanted)
+        return _parsed_like(value, column.cast(pa.string()))
     if pa.types.is_float16(kind):
         return pa.array(column.to_numpy(zero_copy_only=False).astype("f4"), mask=np.asarray(column.is_null()))
     if pa.types.is_fixed_size_binary(kind):
         return column.cast(pa.binary())
     # Readers deliver UTC without a zone, so that is what a value without a zone means.
     return column.cast(pa.timestamp(kind.unit)) if pa.types.is_timestamp(kind) and kind.tz else column
+
+
+def _parsed_like(value: Any, folder_names: Any) -> Any:
+    if _family_of(value) != "number":
+        return folder_names.cast(
+            pa.timestamp("us") if _family_of(value) == "moment" else pa.scalar(value).type
+        )
+    try:
+        return folder_names.cast(pa.int64())
+    except pa.ArrowInvalid:
+        return folder_names.cast(pa.float64())
 
 
 def _literal(value: Any, kind: pa.DataType) -> Any:

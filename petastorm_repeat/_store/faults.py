@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-
 from petastorm_repeat._store.groups import GroupReader, UnfitValueError
-from petastorm_repeat._store.sources import DataFile, changed
+from petastorm_repeat._store.sources import DataFile, changed, in_words, unreachable
 from petastorm_repeat.errors import DataReadError
 
 
@@ -14,7 +12,7 @@ def explain(error: Exception, file: DataFile, place: str, reader: GroupReader | 
         return error
     if isinstance(error, FileNotFoundError) or "NO_SUCH_KEY" in str(error):
         return changed(file, "removed")
-    problem = str(error).strip().rstrip(".")
+    problem = in_words(error)
     if isinstance(error, MemoryError):
         return DataReadError(
             f"Cannot read {place}: out of memory ({problem}). Either the file is damaged, or fewer columns "
@@ -22,17 +20,18 @@ def explain(error: Exception, file: DataFile, place: str, reader: GroupReader | 
         )
     if reader is not None:
         # A file that was swapped looks damaged when it is read by its predecessor's footer.
-        with contextlib.suppress(Exception):
-            try:
-                reader.source.check_unchanged()
-            except DataReadError as swap:
-                return swap
+        try:
+            reader.source.check_unchanged()
+        except DataReadError as swap:
+            return swap
+        except FileNotFoundError:
+            return changed(file, "removed")
+        except Exception:
+            return unreachable(place, error)
     if isinstance(error, UnfitValueError):
         return DataReadError(f"Cannot read {place}: {error}")
     if reader is None or reader.source.fetch_failed:
-        return DataReadError(
-            f"Cannot read {place}: {problem}. Check that the store can be reached and the file may be read."
-        )
+        return unreachable(place, error)
     column = reader.damaged_column()
     subject = place if column is None else f"column {column!r} in {place}"
     return DataReadError(f"Cannot read {subject}: {problem}. The file is damaged: restore or rewrite it.")

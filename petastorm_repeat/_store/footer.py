@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from petastorm_repeat._store.access import Store
-from petastorm_repeat._store.sources import DataFile, Source, changed, first_open
+from petastorm_repeat._store.sources import DataFile, Source, changed, first_open, in_words, unreachable
 from petastorm_repeat.errors import DataReadError
 
 _FIRST_GUESS = 64 << 10  # holds most footers, so that one read is enough
@@ -125,23 +125,38 @@ def read_footer(store: Store, file: DataFile, layouts: Layouts) -> tuple[Footer,
             if store.is_local:
                 source.check_unchanged()
             data = fetch_footer(source, file.size)
-        reader = open_reader(pa.BufferReader(data))
-        metadata, layout = reader.metadata, layouts.of(reader)
-        groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
-        rows = [group.num_rows for group in groups]
-        # Some old writers leave the total at 0.
-        if min(rows, default=0) < 0 or metadata.num_rows not in (0, sum(rows)):
-            raise ValueError("the row counts in its footer do not add up")
-        if any(group.num_columns != len(layout.leaves) for group in groups):
-            raise ValueError("its row groups do not have the columns of its schema")
-        sizes = [layout.bytes_in_memory(group) for group in groups]
     except DataReadError:
         raise
     except FileNotFoundError as error:
         raise changed(file, "removed") from error
+    except ValueError as error:
+        raise _unreadable(file, error) from error
     except Exception as error:
-        raise DataReadError(
-            f"Cannot read {file.path}: {str(error).strip().rstrip('.')}. Restore it if it is damaged. If it is "
-            "not data, move it away, start its name with '_', or pass a glob such as 'folder/**/*.parquet'."
-        ) from error
-    return Footer(layout, hashlib.sha256(data).digest(), source.stamp, rows, sizes), metadata
+        raise unreachable(file.path, error) from error
+    try:
+        reader = open_reader(pa.BufferReader(data))
+        layout = layouts.of(reader)
+        rows, sizes = _measure_groups(reader.metadata, layout)
+    except Exception as error:
+        raise _unreadable(file, error) from error
+    return Footer(layout, hashlib.sha256(data).digest(), source.stamp, rows, sizes), reader.metadata
+
+
+def _measure_groups(metadata: pq.FileMetaData, layout: Layout) -> tuple[list[int], list[int]]:
+    groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
+    rows = [group.num_rows for group in groups]
+    # Some old writers leave the total at 0.
+    if min(rows, default=0) < 0 or metadata.num_rows not in (0, sum(rows)):
+        raise ValueError("the row counts in its footer do not add up")
+    if any(group.num_columns != len(layout.leaves) for group in groups):
+        raise ValueError("its row groups do not have the columns of its schema")
+    if groups and layout.leaves and groups[0].column(0).file_path:
+        raise ValueError("it only describes other files")
+    return rows, [layout.bytes_in_memory(group) for group in groups]
+
+
+def _unreadable(file: DataFile, error: Exception) -> DataReadError:
+    return DataReadError(
+        f"Cannot read {file.path}: {in_words(error)}. Restore it if it is damaged. If it is not data, move it "
+        "away, start its name with '_', or pass a glob such as 'folder/**/*.parquet'."
+    )

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import os
 import posixpath
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
@@ -175,7 +175,8 @@ def _list_part(store: Store, found: Found, path: str, folder: str) -> Listing:
 
 
 def _common_folder(folders: Iterable[str]) -> str:
-    return "/".join(os.path.commonprefix([folder.split("/") for folder in set(folders)]))
+    levels = zip(*(folder.split("/") for folder in set(folders)), strict=False)
+    return "/".join(names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels))
 
 
 def _shared_schema(parts: Sequence[Listing]) -> dict[bytes, bytes]:

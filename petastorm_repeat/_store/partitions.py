@@ -38,7 +38,7 @@ def infer_type(texts: Collection[str]) -> pa.DataType:
 
 
 def declared_type(numpy_dtype: Any, texts: Collection[str]) -> pa.DataType:
-    """The Arrow type for a stored field. What its dtype leaves open (a scale, a unit) comes from the texts."""
+    """The Arrow type for a stored field. A decimal's scale and a time's unit come from the texts."""
     if numpy_dtype is Decimal:
         return pa.array([Decimal(text) for text in texts] or [Decimal(0)]).type
     dtype = np.dtype(numpy_dtype)

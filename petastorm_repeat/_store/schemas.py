@@ -81,7 +81,7 @@ def _widen(one: pa.Field, other: pa.Field) -> pa.Field | None:
 
 
 def _relaxed(kind: pa.DataType) -> pa.DataType:
-    """A struct's member that only some files have is null in the others, even if it was declared required."""
+    """A struct's member that only some files have is null in the others, even a required one."""
     if pa.types.is_struct(kind):
         return pa.struct([field.with_type(_relaxed(field.type)).with_nullable(True) for field in kind])
     if _is_list(kind):

@@ -6,7 +6,6 @@ import os
 from bisect import bisect_right
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
 import pyarrow as pa
 
@@ -34,6 +33,16 @@ def changed(file: DataFile, how: str) -> DataReadError:
         f"{file.path} was {how} after the dataset was listed. A dataset must not change while it is read: "
         "write new data to a new folder, and make a new reader."
     )
+
+
+def unreachable(place: str, error: Exception) -> DataReadError:
+    return DataReadError(
+        f"Cannot read {place}: {in_words(error)}. Check that the store can be reached and the file may be read."
+    )
+
+
+def in_words(error: Exception) -> str:
+    return " ".join(str(error).split()).rstrip(".") or type(error).__name__
 
 
 def merge_ranges(ranges: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
@@ -97,6 +106,9 @@ class RemoteSource:
         return pa.PythonFile(self, mode="r")
 
     def read_range(self, start: int, stop: int) -> bytes:
+        return self._fetch(start, stop).to_pybytes()
+
+    def _fetch(self, start: int, stop: int) -> pa.Buffer:
         self._has_unchecked_bytes = True
         try:
             return self._store.read(self._file.path, start, stop)
@@ -107,8 +119,8 @@ class RemoteSource:
     def prefetch(self, ranges: Iterable[tuple[int, int]]) -> None:
         # A damaged footer may point anywhere; the decoder reports that.
         merged = merge_ranges(span for span in ranges if 0 <= span[0] < span[1] <= self._file.size)
-        pieces = in_parallel(lambda span: self.read_range(*span), merged, _REQUESTS_AT_ONCE)
-        self._starts, self._pieces = [start for start, _ in merged], list(map(pa.py_buffer, pieces))
+        pieces = in_parallel(lambda span: self._fetch(*span), merged, _REQUESTS_AT_ONCE)
+        self._starts, self._pieces = [start for start, _ in merged], pieces
 
     def check_unchanged(self) -> None:
         """Asked after the bytes have come, so that no rewrite can slip in between question and read."""
@@ -127,13 +139,13 @@ class RemoteSource:
     def tell(self) -> int:
         return self._position
 
-    def read_buffer(self, size: int) -> Any:
+    def read_buffer(self, size: int) -> pa.Buffer:
         start = self._position
         self._position = stop = max(start, min(start + size, self._file.size))
         index = bisect_right(self._starts, start) - 1
         if index >= 0 and stop <= self._starts[index] + self._pieces[index].size:
             return self._pieces[index].slice(start - self._starts[index], stop - start)
-        return pa.py_buffer(self.read_range(start, stop) if stop > start else b"")
+        return self._fetch(start, stop) if stop > start else pa.py_buffer(b"")
 
     def read(self, size: int) -> bytes:
         return self.read_buffer(size).to_pybytes()

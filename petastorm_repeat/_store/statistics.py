@@ -12,6 +12,13 @@ import pyarrow.parquet as pq
 from petastorm_repeat._store.conditions import Condition, family
 
 _UNITS = {"milliseconds": "ms", "microseconds": "us", "nanoseconds": "ns"}
+_STORED_AS_THEY_ARE = (
+    pa.types.is_signed_integer,
+    pa.types.is_float32,
+    pa.types.is_float64,
+    pa.types.is_boolean,
+    pa.types.is_date32,
+)
 
 
 def judge(
@@ -58,9 +65,9 @@ def _bounds(known: pq.Statistics, stored: pa.DataType, delivered: pa.DataType) -
             bounds = pa.array(raw, pa.timestamp(unit, stored.tz))
         elif pa.types.is_decimal(stored):
             bounds = pa.array([known.min, known.max], stored)
-        elif pa.types.is_date32(stored) or pa.types.is_signed_integer(stored) or pa.types.is_boolean(stored):
-            bounds = pa.array(raw, stored)
-        elif known.physical_type in ("FLOAT", "DOUBLE") and not np.isnan(raw).any():
+        elif known.physical_type in ("FLOAT", "DOUBLE") and np.isnan(raw).any():
+            return None
+        elif any(is_kind(stored) for is_kind in _STORED_AS_THEY_ARE):
             bounds = pa.array(raw, stored)
         elif known.physical_type == "BYTE_ARRAY" and family(delivered) in ("text", "bytes"):
             bounds = pa.array(raw, pa.binary())

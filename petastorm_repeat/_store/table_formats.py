@@ -58,7 +58,7 @@ def above_partitions(folder: str) -> str:
 def _refusal(table: str, kind: str) -> ValueError:
     return ValueError(
         f"{table} is a table in {kind} format. Its folder keeps files that are no longer part of the table, "
-        "so reading it as plain Parquet would deliver deleted and outdated rows. Pass the list of its current "
-        f"files instead: {_CURRENT_FILES[kind]}. If the table has row-level deletes, log files or renamed "
-        "columns, export it to plain Parquet first."
+        "so reading it as plain Parquet would deliver deleted and outdated rows. Pass the list of its "
+        f"current files instead: {_CURRENT_FILES[kind]}. If the table has row-level deletes, log files or "
+        "renamed columns, export it to plain Parquet first."
     )

@@ -6,13 +6,14 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote, urlparse
 
 import pyarrow.fs as pafs
 
+from petastorm_repeat._store.hdfs import hadoop_filesystem
 from petastorm_repeat._store.s3 import S3_SCHEMES, s3_filesystem
 
-# Not urlsplit: "?" and "#" are ordinary characters in a file name or a glob.
+# Not urlparse: "?" and "#" are ordinary characters in a file name or a glob.
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+):(?://([^/]*)|(?=/))(.*)", re.DOTALL)
 _HADOOP_SCHEMES = ("hdfs", "viewfs")
 
@@ -105,25 +106,11 @@ def fsspec_behind(filesystem: pafs.FileSystem) -> Any:
     return handler.fs if type(handler) is pafs.FSSpecHandler else None
 
 
-def hadoop_filesystem(url: Url, options: Mapping[str, Any]) -> pafs.FileSystem:
-    """Port 0 makes libhdfs look the host up in Hadoop's configuration, as an HA name service needs."""
-    address = urlsplit(f"//{url.host}")
-    name = url.host.rpartition("@")[2].partition(":")[0]
-    host = f"{url.scheme}://{name}" if name else "default"
-    try:
-        return pafs.HadoopFileSystem(host, address.port or 0, **{"user": address.username, **options})
-    except OSError as error:
-        raise OSError(
-            f"Cannot connect to {url.text!r}: {error}. HDFS needs Java and Hadoop's libhdfs: set JAVA_HOME, "
-            "HADOOP_HOME and CLASSPATH (the output of `hadoop classpath --glob`)."
-        ) from error
-
-
 def _connect(url: Url, options: dict[str, Any]) -> Any:
     if url.scheme in ("", "file"):
         return pafs.LocalFileSystem()
     if url.scheme in _HADOOP_SCHEMES:
-        return hadoop_filesystem(url, options)
+        return hadoop_filesystem(urlparse(url.text), **options)
     if not url.host and url.scheme in (*S3_SCHEMES, "gs", "gcs"):
         raise ValueError(f"{url.text!r} names no bucket. Write it as {url.scheme}://bucket/path.")
     if url.scheme in S3_SCHEMES:
