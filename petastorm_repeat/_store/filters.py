@@ -64,7 +64,10 @@ class Filters:
             if stored.num_fields or isinstance(stored, pa.BaseExtensionType):
                 return None
             row_group = manifest.file_metadata(number).row_group(int(manifest.group_index[group]))
-            chunk = row_group.column(layout.leaves_of[name][0])
+            (leaf,) = layout.leaves_of[name]
+            chunk = row_group.column(leaf)
+            if not layout.leaves[leaf].describes(chunk):
+                return None
             return judge(condition, chunk, stored, manifest.arrow_schema.field(name).type)
 
         return self._combine(decide) if manifest.group_rows[group] else False

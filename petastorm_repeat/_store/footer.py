@@ -54,6 +54,10 @@ class Leaf(NamedTuple):
     width: int
     is_repeated: bool
 
+    def describes(self, chunk: pq.ColumnChunkMetaData) -> bool:
+        """If not, asking for the chunk's statistics makes pyarrow abort the process."""
+        return chunk.physical_type == self.physical_type
+
 
 @dataclass(frozen=True, eq=False)
 class Layout:
@@ -84,6 +88,8 @@ class Layout:
         total = group.num_rows * self.fixed_row_bytes
         for index in self.varying_leaves:
             chunk, leaf = group.column(index), self.leaves[index]
+            if not leaf.describes(chunk):
+                raise ValueError("a column's type in its footer differs from that in its schema")
             stored = chunk.total_uncompressed_size
             if leaf.physical_type != "BYTE_ARRAY":
                 stored = 0
@@ -157,6 +163,6 @@ def _measure_groups(metadata: pq.FileMetaData, layout: Layout) -> tuple[list[int
 
 def _unreadable(file: DataFile, error: Exception) -> DataReadError:
     return DataReadError(
-        f"Cannot read {file.path}: {in_words(error)}. Restore it if it is damaged. If it is not data, move it "
-        "away, start its name with '_', or pass a glob such as 'folder/**/*.parquet'."
+        f"Cannot read {file.path}: {in_words(error)}. Restore it if it is damaged. If it is not data, "
+        "move it away, start its name with '_', or pass a glob such as 'folder/**/*.parquet'."
     )

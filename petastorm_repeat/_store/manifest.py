@@ -17,7 +17,7 @@ from petastorm_repeat._store.faults import explain
 from petastorm_repeat._store.footer import Footer, Layout, Layouts, read_footer
 from petastorm_repeat._store.groups import GroupReader, Projection, UnfitValueError
 from petastorm_repeat._store.listing import Listing
-from petastorm_repeat._store.retries import in_parallel
+from petastorm_repeat._store.retries import in_parallel, in_parallel_if_waiting
 from petastorm_repeat._store.schemas import conform, unify
 from petastorm_repeat._store.sidecar import check_counts
 from petastorm_repeat._store.sources import DataFile, changed, reopen
@@ -28,9 +28,8 @@ def load_manifest(listing: Listing, files: Sequence[DataFile] | None = None) -> 
     files = listing.files if files is None else tuple(files)
     opened = files or listing.files[:1]
     layouts = Layouts()
-    loaded = in_parallel(
-        lambda file: read_footer(listing.store, file, layouts), opened, listing.store.threads
-    )
+    each = in_parallel_if_waiting if listing.is_local else in_parallel
+    loaded = each(lambda file: read_footer(listing.store, file, layouts), opened, listing.store.threads)
     footers = [footer for footer, _ in loaded]
 
     # A file without rows often has types that were guessed from no values.

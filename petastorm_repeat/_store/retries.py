@@ -16,6 +16,9 @@ _Result = TypeVar("_Result")
 
 PAUSES = (0.1, 0.2, 0.4, 0.8, 1.6, 3.2)  # the longest wait before each retry, in seconds
 
+_TRIAL_ITEMS = 5
+_LONG_WAIT = 0.001
+
 _PATH_FAULTS = (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError, DataReadError)
 _PROGRAM_FAULTS = (ValueError, TypeError, LookupError, AttributeError, ImportError, NotImplementedError)
 # pyarrow reports every S3 failure as a bare OSError; only the text tells them apart.
@@ -49,3 +52,15 @@ def in_parallel(work: Callable[[_Item], _Result], items: Sequence[_Item], thread
         return list(pool.map(work, items))
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def in_parallel_if_waiting(
+    work: Callable[[_Item], _Result], items: Sequence[_Item], threads: int
+) -> list[_Result]:
+    """For local files, which threads slow down on a disk and speed up on a network mount."""
+    results, waits = [], 0
+    for item in items[:_TRIAL_ITEMS]:
+        wall, busy = time.perf_counter(), time.thread_time()
+        results.append(work(item))
+        waits += (time.perf_counter() - wall) - (time.thread_time() - busy) > _LONG_WAIT
+    return results + in_parallel(work, items[_TRIAL_ITEMS:], threads if 2 * waits > _TRIAL_ITEMS else 1)

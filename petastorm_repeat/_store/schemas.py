@@ -81,7 +81,7 @@ def _widen(one: pa.Field, other: pa.Field) -> pa.Field | None:
 
 
 def _relaxed(kind: pa.DataType) -> pa.DataType:
-    """A struct's member that only some files have is null in the others, even a required one."""
+    """A struct's member that only some files have is null in the others."""
     if pa.types.is_struct(kind):
         return pa.struct([field.with_type(_relaxed(field.type)).with_nullable(True) for field in kind])
     if _is_list(kind):
@@ -96,8 +96,8 @@ def _conflict(earlier: Mapping[str, pa.Field], path: str, field: pa.Field) -> Da
 
     other_path = next((each for each, other in earlier.items() if clashes(other)), next(iter(earlier)))
     return DataReadError(
-        f"Column {field.name!r} is {earlier[other_path].type} in {other_path} but {field.type} in {path}, and "
-        "no type holds both. Rewrite one of the files, or pass a list of files that agree."
+        f"Column {field.name!r} is {earlier[other_path].type} in {other_path} but {field.type} in {path}, "
+        "and no type holds both. Rewrite one of the files, or pass a list of files that agree."
     )
 
 

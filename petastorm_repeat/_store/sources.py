@@ -37,7 +37,8 @@ def changed(file: DataFile, how: str) -> DataReadError:
 
 def unreachable(place: str, error: Exception) -> DataReadError:
     return DataReadError(
-        f"Cannot read {place}: {in_words(error)}. Check that the store can be reached and the file may be read."
+        f"Cannot read {place}: {in_words(error)}. "
+        "Check that the store can be reached and the file may be read."
     )
 
 

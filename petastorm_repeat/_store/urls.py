@@ -103,7 +103,7 @@ def as_arrow_filesystem(filesystem: Any) -> pafs.FileSystem:
 def fsspec_behind(filesystem: pafs.FileSystem) -> Any:
     """The fsspec filesystem that `filesystem` wraps, or None."""
     handler = getattr(filesystem, "handler", None)
-    return handler.fs if type(handler) is pafs.FSSpecHandler else None
+    return handler.fs if handler is not None and type(handler) is pafs.FSSpecHandler else None
 
 
 def _connect(url: Url, options: dict[str, Any]) -> Any:

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from petastorm_repeat._store import list_dataset, load_manifest
+from petastorm_repeat._store import Filters, list_dataset, load_manifest
 from petastorm_repeat._store.footer import CHECKS_PAGES
 from petastorm_repeat.errors import DataReadError
 from tests.support.stores import manifest_of, table_of, write
@@ -141,3 +141,17 @@ def test_the_public_test_files(shared_data):
         else:
             # As text, in which NaN equals NaN.
             assert repr(table_of(path).to_pydict()) == repr(pq.read_table(path).to_pydict()), path.name
+
+
+@pytest.mark.parametrize(("value", "stored_type"), [("a", b"\x0c"), (1, b"\x04")])
+def test_a_column_whose_footer_contradicts_the_schema_does_not_abort(tmp_path, value, stored_type):
+    path = write(tmp_path / "f", {"c": [value]}, store_schema=False)
+    # In Thrift: the chunk's metadata opens, its type follows, then its list of encodings.
+    head, found, tail = path.read_bytes().rpartition(b"\x1c\x15" + stored_type + b"\x19")
+    assert found
+    path.write_bytes(head + b"\x1c\x15\x02\x19" + tail)
+    if isinstance(value, str):
+        with pytest.raises(DataReadError, match="type in its footer differs"):
+            manifest_of(path)
+    else:
+        assert Filters([("c", "=", 5)]).verdict(manifest_of(path), 0) is None

@@ -3,6 +3,8 @@
 import datetime
 import pickle
 import shutil
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 
@@ -12,6 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from petastorm_repeat._store import ParquetDataset, list_dataset, load_manifest
+from petastorm_repeat._store.retries import in_parallel_if_waiting
 from petastorm_repeat._store.sources import merge_ranges
 from petastorm_repeat.errors import DataReadError
 from tests.support.datasets import write_ids
@@ -235,3 +238,13 @@ def test_the_stand_in_for_the_legacy_dataset(tmp_path):
     ]
     assert [piece.read(["id"])["id"].to_pylist() for piece in pieces] == [[0, 1], [2], [3]]
     assert dataset.pieces[0].read().to_pydict() == {"k": ["a"] * 3, "id": [0, 1, 2]}
+
+
+def test_footers_on_a_slow_mount_are_read_in_threads():
+    def wait(item):
+        time.sleep(0.003)
+        return item, threading.current_thread() is threading.main_thread()
+
+    items, on_main_thread = zip(*in_parallel_if_waiting(wait, range(12), 4), strict=True)
+    assert items == tuple(range(12))
+    assert not on_main_thread[-1]
