@@ -29,6 +29,9 @@ class WeightedSamplingReader:
     readers' seeds, so seeded readers make a reproducible mixture. Threads may share it.
     """
 
+    _draws: Any
+    _open_weights: list[float]  # 0 for a reader that is exhausted
+
     def __init__(
         self,
         readers: Sequence[Any],
@@ -74,12 +77,14 @@ class WeightedSamplingReader:
 
     def __len__(self) -> int:
         """Known only for row readers of known length with `until_all_exhausted`; otherwise a TypeError."""
-        sizes = [(getattr(r, "num_rows", None), getattr(r, "num_epochs", None)) for r in self._readers]
+        sizes: list[Any] = [
+            (getattr(r, "num_rows", None), getattr(r, "num_epochs", None)) for r in self._readers
+        ]
         if not self._until_all_exhausted or self.batched_output or any(None in size for size in sizes):
             raise TypeError(
                 "A mixture has a length only with until_all_exhausted=True and row readers of known length."
             )
-        return sum(math.prod(size) for size in sizes)  # type: ignore[arg-type]
+        return sum(math.prod(size) for size in sizes)
 
     def __bool__(self) -> bool:
         return True
@@ -118,7 +123,7 @@ class WeightedSamplingReader:
         self.cleanup_cache()
 
     def _rewind(self) -> None:
-        self._draws: Any = None  # Made at the first element, so that an unread pass uses no number.
+        self._draws = None  # Made at the first element, so that an unread pass uses no number.
         self._open_weights, self._has_ended = list(self._weights), False
 
     def _like_the_first(self, element: Any) -> Any:
@@ -154,7 +159,9 @@ def _ngram_names(ngram: Any) -> dict[int, list[str]] | None:
 def _checked_weights(weights: list[Any], readers: int, needs_all: bool) -> list[float]:
     if len(weights) != readers:
         raise ValueError(f"Each reader needs one probability, but got {readers} readers and {weights}.")
-    are_numbers = all(isinstance(weight, numbers.Real) and 0 <= weight < math.inf for weight in weights)
+    are_numbers = all(
+        isinstance(weight, numbers.Real) and 0 <= float(weight) < math.inf for weight in weights
+    )
     if not are_numbers or not any(weights):
         raise ValueError(f"probabilities must be numbers of at least 0, not all 0, but got {weights}.")
     if needs_all and not all(weights):

@@ -33,6 +33,8 @@ class LocalDiskCache(CacheBase):
     cache keeps what it has, in place of dropping its oldest entries.
     """
 
+    _open: tuple[FolderUse, diskcache.Cache] | None
+
     def __init__(
         self,
         path: str | os.PathLike[str],
@@ -103,7 +105,7 @@ class LocalDiskCache(CacheBase):
         self._start_unopened()
 
     def _start_unopened(self) -> None:
-        self._open: tuple[FolderUse, diskcache.Cache] | None = None
+        self._open = None
         self._locks: dict[int, threading.Lock] = {}
 
     def _own_lock(self) -> threading.Lock:

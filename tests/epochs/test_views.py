@@ -61,7 +61,7 @@ def test_an_index_error_inside_a_sample_is_not_the_end():
     ("make", "kind", "message"),
     [
         *[(lambda n=n: in_batches("ab", n), ValueError, "batch_size") for n in (0, -1, 2.0, True, None)],
-        (lambda: in_batches(iter("ab"), 1), TypeError, r"list\(samples\)"),
+        (lambda: in_batches(iter("ab"), 1), TypeError, r"Try list\(\)"),
         (lambda: sampled("ab", [0, 2]), IndexError, "2 samples"),
         (lambda: sampled("ab", range(3)), IndexError, "2 samples"),
         (lambda: sampled("ab", [True, False]), ValueError, "flatnonzero"),

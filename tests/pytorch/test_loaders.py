@@ -14,6 +14,7 @@ from petastorm_repeat.pytorch import BatchedDataLoader, DataLoader, decimal_frie
 from petastorm_repeat.test_util.reader_mock import ReaderMock, schema_data_generator_example
 from petastorm_repeat.weighted_sampling_reader import WeightedSamplingReader
 from tests.support.datasets import assert_exact_epochs, ids_of, write_ids
+from tests.support.resuming import assert_resumes_everywhere, through_json
 
 ROWS = 23
 
@@ -220,3 +221,17 @@ def test_padding_is_a_boolean_mask(url, loader_of):
         (batch,) = loader
     assert batch["is_padding"].dtype == torch.bool
     assert sorted(batch["id"][~batch["is_padding"]].tolist()) == list(range(12, 23))
+
+
+@each_reader
+def test_an_unseeded_loader_resumes_everywhere(url, make):
+    def opened(state=None):
+        loader = DataLoader(make(url, shuffle_rows=True, reader_pool_type="dummy"), 4)
+        if state is not None:
+            loader.load_state_dict(through_json(state))
+        return loader
+
+    loader = opened()
+    assert_resumes_everywhere(
+        lambda: (iter(loader), loader.state_dict), opened, lambda batch: ids_of([batch])
+    )

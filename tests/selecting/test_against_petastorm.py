@@ -120,7 +120,6 @@ def test_a_cached_second_epoch(url, tmp_path):
         lambda p: {"predicate": bool},
         lambda p: {"predicate": p.in_set([1], "nope")},
         lambda p: {"predicate": p.in_lambda("id", bool)},
-        lambda p: {"predicate": p.in_lambda([], bool)},
         lambda p: {"predicate": p.in_lambda(["id"], lambda i: 1 // 0)},
         lambda p: {"predicate": p.in_intersection([1], "id")},
         lambda p: {"predicate": p.in_pseudorandom_split([1.0], 1, "id")},

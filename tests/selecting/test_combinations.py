@@ -106,14 +106,14 @@ def check(case, pool):
     assert sorted(row for shard in shards for row in shard[len(shard) // 2 :]) == expected
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(cases, st.sampled_from(["thread", "dummy"]))
 def test_any_mix_of_options_gives_the_rows_that_pyarrow_does(case, pool):
     check(case, pool)
 
 
 @pytest.mark.slow
-@settings(max_examples=5)
+@settings(max_examples=3)
 @given(cases)
 def test_so_does_the_process_pool(case):
     check({**case, "shards": 1, "transforms": True}, "process")

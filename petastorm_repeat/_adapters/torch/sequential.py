@@ -23,7 +23,7 @@ class SequentialCursor:
     num_rows = None
 
     def __init__(self, reader: Any, batch_size: int, present: Callable[[Block], Any], capacity: int) -> None:
-        if not hasattr(reader, "schema") or not isinstance(reader, Iterable):
+        if not (hasattr(reader, "schema") and hasattr(reader, "__iter__")):
             raise TypeError(
                 f"A loader needs a reader, with a schema and rows to iterate, but got {reader!r}. "
                 "Open one with make_reader or make_batch_reader."

@@ -44,7 +44,8 @@ class SharedEpochs:
     def __init__(self) -> None:
         # A lock of the spawn context works after a fork too; the reverse is an error.
         self._shared: Any = multiprocessing.get_context("spawn").Value(_Count)
-        self._shared.get_obj().generation = -1
+        with self._locked() as count:
+            count.generation = -1
 
     def __reduce__(self) -> tuple[Any, ...]:
         if get_spawning_popen() is not None:

@@ -62,7 +62,7 @@ def promoted(values: Any) -> Any:
 
 def numbers_tensor(values: np.ndarray) -> torch.Tensor:
     numbers = nanoseconds(values) if values.dtype.kind in "Mm" else promoted(values)
-    return torch.from_numpy(np.require(numbers, requirements="CW"))
+    return torch.from_numpy(np.require(numbers, requirements=["C", "W"]))
 
 
 def plain(cell: Any) -> Any:

@@ -146,7 +146,7 @@ class in_pseudorandom_split(PredicateBase):
 
     def __init__(self, fraction_list: Sequence[float], subset_index: int, predicate_field: str) -> None:
         fractions = list(fraction_list)
-        if not all(isinstance(part, numbers.Number) and float(part) >= 0 for part in fractions):  # type: ignore[arg-type]
+        if not all(isinstance(part, numbers.Number) and float(part) >= 0 for part in fractions):
             raise ValueError(
                 f"fraction_list must hold numbers from 0 to 1, such as [0.8, 0.2], but got {fraction_list!r}."
             )

@@ -93,7 +93,7 @@ def _by_distinct(column: pa.Array, ask_about: Callable[[pa.Array], np.ndarray]) 
 
 def _reduced(function: Callable[[list[Any]], Any], masks: np.ndarray) -> np.ndarray:
     if function in (all, any):
-        return masks.all(axis=0) if function is all else masks.any(axis=0)
+        return (np.logical_and if function is all else np.logical_or).reduce(masks)
     import pandas as pd
 
     return _at_once_or_by_row(
