@@ -111,7 +111,7 @@ def tfrecord(url, name):
 
 def hugging_face(url, name):
     folder, workload = url.removeprefix("file://"), WORKLOADS[name]
-    os.environ["HF_DATASETS_CACHE"] = str(Path(folder) / "_datasets")
+    os.environ["HF_DATASETS_CACHE"] = f"{folder}-datasets-cache"
     import datasets
 
     def run():

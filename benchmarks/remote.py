@@ -15,7 +15,7 @@ def measure(settings):
     rows = settings.rows(WORKLOADS["table"].rows)
     folder = made(settings.data, "table", rows)
     with s3_server() as server, FaultProxy(server, remember=True) as proxy:
-        url = upload(server, folder, "table", pattern="*.parquet")
+        url = upload(server, folder, "table")
         remote = ours(folder) | {"url": url, "storage_options": proxy.storage_options}
         run_once(remote, rows)  # Fills the proxy's memory.
         proxy.latency = LATENCY

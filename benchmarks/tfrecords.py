@@ -10,7 +10,7 @@ NPY_HEADER_BYTES = 128
 
 
 def record_path(part):
-    return part.with_name(f"_{part.stem}.tfrecord")  # The underscore hides it from Parquet readers.
+    return part.parent.with_name(f"{part.parent.name}-{part.stem}.tfrecord")
 
 
 def write_records(folder, name):

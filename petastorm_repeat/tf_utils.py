@@ -6,6 +6,7 @@ import datetime
 import inspect
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -46,7 +47,9 @@ def make_petastorm_dataset(reader: Any, *, fuse: bool = True) -> tf.data.Dataset
         fuse: False gives a plain dataset, on which every call is tf.data's own.
     """
     pipeline = _pipeline(reader)
-    return EpochDataset(pipeline) if fuse else build(pipeline)
+    if fuse:
+        return EpochDataset(pipeline)
+    return build(replace(pipeline, recipe=replace(pipeline.recipe, obstacle="a dataset with fuse=False")))
 
 
 def make_parquet_dataset(

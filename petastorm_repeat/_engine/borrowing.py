@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import itertools
 import threading
 import weakref
@@ -38,9 +37,19 @@ def borrow(reader: Any) -> Callable[[int], list[Any]]:
                     "Pass make_petastorm_dataset a function that makes the reader, such as "
                     "lambda: make_reader(url), so that each iteration gets its own."
                 )
-            return list(itertools.islice(reader, count))
+            return take_elements(reader, count)
 
     return take
+
+
+def take_elements(reader: Any, count: int) -> list[Any]:
+    """The next elements; none only at the true end.
+
+    Petastorm's thread pool sometimes reports the end while its last row groups are being handed out. By the
+    second time it is asked, they all have been.
+    """
+    attempts = [reader] * (2 if _is_petastorms(reader) else 1)
+    return list(itertools.islice(itertools.chain(*attempts), count))
 
 
 def inexactness(reader: Any) -> str | None:
@@ -91,6 +100,9 @@ def _rewind(reader: Any) -> None:
     if _is_petastorms(reader):
         if reader.num_epochs is None:
             return
-        collections.deque(reader, maxlen=0)  # It refuses to reset before its end.
+        while take_elements(reader, 1):  # It refuses to reset before its end.
+            pass
+        # If the last run's thread were still alive, it would hand out row groups beside the new one.
+        reader.ventilator._ventilation_thread.join()
     if hasattr(reader, "reset"):
         reader.reset()

@@ -26,11 +26,6 @@ class Cutter:
         self._open_rows = 0
         self._bytes_per_row = 0.0
 
-    @property
-    def gap(self) -> int:
-        """How many rows the open batch lacks."""
-        return -self._open_rows % self._unit
-
     def cut_pass(self, blocks: Iterable[Block]) -> Iterator[Cut]:
         for block in blocks:
             self._bytes_per_row = max(self._row_bytes(block), 1)
@@ -58,7 +53,7 @@ class Cutter:
         if self._recipe.keeps_source_batches:
             yield 0, rows
             return
-        head = min(self.gap, rows)
+        head = min(-self._open_rows % self._unit, rows)
         tail = rows - (rows - head) % self._unit
         step = max(min(int(_CHUNK_BYTES / self._bytes_per_row), self._max_rows) // self._unit, 1) * self._unit
         if head:

@@ -138,7 +138,7 @@ class Loader:
         return block.with_columns(others.columns).take(rows)
 
     def _deciding_columns(self, group: int) -> list[str]:
-        filters, names = self._selection.filters, set()
+        filters, names = self._selection.filters, set[str]()
         if filters is not None and self._selection.needs_filters[group]:
             names.update(filters.columns)
         if self._selection.needs_predicate[group]:

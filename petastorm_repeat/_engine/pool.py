@@ -31,6 +31,8 @@ def usable_cores() -> int:
 class Pool:
     """Threads read and convert. `steps`, which holds the user's code, runs in them or in processes."""
 
+    _executors: dict[str, Any]
+
     def __init__(self, kind: str, threads: int, steps: Any = None):
         self.kind, self.threads, self.stopped = kind, threads, False
         self._is_released = False
@@ -114,7 +116,7 @@ class Pool:
 
     def _forget_executors(self) -> None:
         self._lock = threading.Lock()
-        self._executors: dict[str, Any] = {}
+        self._executors = {}
         self._ending: list[threading.Thread] = []
         renew_after_fork(self, Pool._forget_executors)
 

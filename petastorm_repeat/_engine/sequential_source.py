@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 from collections.abc import Callable, Generator
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 
 from petastorm_repeat._checks import warn_caller
 from petastorm_repeat._columns import Block, CellError, from_cells
-from petastorm_repeat._engine.borrowing import borrow, inexactness
+from petastorm_repeat._engine.borrowing import borrow, inexactness, take_elements
 from petastorm_repeat._engine.counter import EpochCounter
 from petastorm_repeat._engine.fields import ngram_fields, ngram_schemas
 from petastorm_repeat._engine.pool import Pool, stopped_error
@@ -66,7 +65,7 @@ class SequentialSource(Source):
         reader = vars(self).pop("_reader", None)
         reader = self._make() if reader is None else reader
         try:
-            while elements := list(itertools.islice(reader, self._block_size)):
+            while elements := take_elements(reader, self._block_size):
                 yield self._block(elements)
         finally:
             _close(reader)

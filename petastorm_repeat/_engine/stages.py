@@ -20,7 +20,7 @@ _LARGE_STEP_BYTES = 64 << 20
 class PassContext(NamedTuple):
     seed: int
     epoch: int
-    gap: int = 0  # rows that the last batch of the pass before still lacks
+    rows_before: int = 0  # delivered by earlier passes
 
 
 class Stage(Protocol):
@@ -111,6 +111,7 @@ class BucketStage:
     batch_size: int
     batches_per_sort: int
     shuffle: bool
+    spans_passes: bool
 
     def length(self, rows: int) -> int:
         return rows
@@ -119,7 +120,7 @@ class BucketStage:
         return 0
 
     def apply(self, blocks: Iterable[Block], context: PassContext, first: int) -> Iterator[Block]:
-        gap = context.gap
+        gap = -context.rows_before % self.batch_size if self.spans_passes else 0
         for number, window in enumerate(at_least(blocks, self.batch_size * self.batches_per_sort)):
             key = (context.seed, context.epoch, number) if self.shuffle else None
             lengths = cell_lengths(decode_column(window.columns[self.field.name], self.field))

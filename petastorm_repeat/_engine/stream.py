@@ -100,10 +100,7 @@ def _jobs(source: Source, progress: Progress, recipe: Recipe, form: Form) -> Gen
 
     iteration, start = progress.iteration, progress.position
     cutter = Cutter(recipe, source.row_bytes, source.max_chunk_rows, start)
-    # A stream starts between two batches, which tells how the pass itself started.
-    context = PassContext(
-        iteration.seed, iteration.first_epoch + start.number, start.rows % (recipe.batch_size or 1)
-    )
+    context = PassContext(iteration.seed, iteration.first_epoch + start.number, start.before)
     firsts = _restart_points(source, iteration, recipe, context, start)
     empty_passes = 0
     with contextlib.closing(source.passes(progress, recipe, start.number, firsts[0])) as passes:
@@ -121,7 +118,7 @@ def _jobs(source: Source, progress: Progress, recipe: Recipe, form: Form) -> Gen
             if empty_passes > _EMPTY_DEALS_TOLERATED * source.shard.each_epoch:
                 break
             firsts = [0] * len(firsts)
-            context = PassContext(context.seed, context.epoch + 1, cutter.gap)
+            context = PassContext(context.seed, context.epoch + 1, cutter.position.before)
     yield from map(job, cutter.finish())
 
 

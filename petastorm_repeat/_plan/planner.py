@@ -50,8 +50,8 @@ class Planner:
         count = 0
         for segment in segments:
             offsets = np.array([0, 1]) if segment.is_padding else self._plan(segment).offsets
-            count += 1 + np.count_nonzero((offsets > segment.start) & (offsets < segment.stop))
-        return int(count)
+            count += 1 + int(np.count_nonzero((offsets > segment.start) & (offsets < segment.stop)))
+        return count
 
     @property
     def spans_per_pass(self) -> int | None:

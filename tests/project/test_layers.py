@@ -8,8 +8,8 @@ import pytest
 PACKAGE = Path(__file__).parents[2] / "petastorm_repeat"
 # A package may import itself and the rows below its own. Public modules stand above them all.
 LAYERS = [
-    {"_spark"},
-    {"_adapters", "_validation", "_writing", "_epochs"},
+    {"_spark", "_validation"},
+    {"_adapters", "_writing", "_epochs"},
     {"_engine"},
     {"_plan", "_store"},
     {"_columns"},

@@ -150,7 +150,7 @@ def test_ragged_fields_are_ragged_and_others_ask_for_an_option(short, parser):
     options = {"shuffle": False, "parser_fn": parser, "schema_fields": ["tokens"]}
     (batch,) = make_parquet_dataset(short, 3, ragged_fields=["tokens"], **options)
     assert batch["tokens"].to_list() == [[1, 1], [], [3, 3, 3]]
-    with pytest.raises(tf.errors.OpError, match=r"(?s)'tokens'(?=.*pad_value)(?=.*ragged_fields)"):
+    with pytest.raises(tf.errors.OpError, match=r"(?s)'tokens(?=.*pad_value)(?=.*ragged_fields)"):
         list(make_parquet_dataset(short, 3, **options))
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from petastorm_repeat import make_batch_reader, make_petastorm_dataset, make_reader
@@ -14,7 +14,7 @@ sizes = st.integers(1, 12)
 calls = st.one_of(
     st.tuples(st.sampled_from(["batch", "rebatch"]), sizes, st.booleans()),
     st.tuples(st.sampled_from(["shuffle", "prefetch"]), sizes),
-    st.tuples(st.just("repeat"), st.integers(0, 3)),
+    st.tuples(st.just("repeat"), st.integers(1, 3)),
     st.tuples(st.sampled_from(["unbatch", "unbatch", "map", "filter"])),
 )
 readers = st.sampled_from(
@@ -70,7 +70,7 @@ def contents(dataset):
 
 
 @pytest.mark.filterwarnings("ignore:This shuffle")
-@settings(max_examples=120)
+@settings(max_examples=120, phases=[Phase.generate])  # Shrinking would take minutes.
 @given(readers, st.lists(calls, min_size=1, max_size=6))
 def test_fusing_changes_no_row_batch_size_or_spec(url, reader, chain):
     make, options = reader

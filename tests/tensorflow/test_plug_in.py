@@ -100,6 +100,23 @@ def test_an_unread_reader_is_not_read_twice(petastorm, url, pool):
 
 
 @pytest.mark.legacy
+def test_an_end_that_petastorm_reports_too_early_loses_nothing(petastorm, url, monkeypatch):
+    from petastorm.workers_pool import EmptyResultError
+
+    with petastorm.make_batch_reader(url) as reader:
+        get_results, calls = reader._workers_pool.get_results, []
+
+        def racing():
+            calls.append(None)
+            if len(calls) == 9:
+                raise EmptyResultError
+            return get_results()
+
+        monkeypatch.setattr(reader._workers_pool, "get_results", racing)
+        assert_exact_epochs(ids_of(make_petastorm_dataset(reader).repeat(2)), range(ROWS), 2)
+
+
+@pytest.mark.legacy
 def test_two_iterators_at_once_need_a_function(petastorm, url):
     dataset = make_petastorm_dataset(lambda: petastorm.make_batch_reader(url, workers_count=1))
     for column in zip(*tf.data.Dataset.zip((dataset, dataset)), strict=True):

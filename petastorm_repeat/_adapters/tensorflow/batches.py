@@ -103,7 +103,11 @@ def _bucketed(rows: Pipeline, batching: Batching) -> Pipeline:
             f"bucket_by must name a column of lists, arrays or text, but {name!r} holds scalars."
         )
     stage = BucketStage(
-        field, batching.size, batching.batches_per_sort or _BATCHES_PER_SORT, batching.shuffle
+        field,
+        batching.size,
+        batching.batches_per_sort or _BATCHES_PER_SORT,
+        batching.shuffle,
+        rows.passes != 1,
     )
     return replace(rows, recipe=rows.recipe.adding(stage))
 

@@ -108,6 +108,9 @@ class Feed:
         self._note(f"{Bookmark.decode(mark).token} elements", "some")
         return True
 
+    def obstruct(self, call: str) -> None:
+        self._recipe = replace(self._recipe, obstacle=call)
+
     def close(self) -> None:
         """It takes no lock, since the garbage collector calls it."""
         self._streams = OrderedDict()

@@ -13,19 +13,18 @@ import tensorflow as tf
 from petastorm_repeat._adapters.tensorflow.calls import as_written, call_python
 from petastorm_repeat._adapters.tensorflow.distribution import REFUSAL, hides_length, own_options
 from petastorm_repeat._adapters.tensorflow.feed import UNSTARTED, Feed
-from petastorm_repeat._adapters.tensorflow.operations import Operation, with_spec
+from petastorm_repeat._adapters.tensorflow.operations import KEEP_THE_ORDER, Operation, with_spec
 from petastorm_repeat._adapters.tensorflow.packing import Packer
 from petastorm_repeat._adapters.tensorflow.pipeline import Pipeline
 from petastorm_repeat._adapters.tensorflow.seeking import seeking
 
-_KEEP_THE_ORDER = ("map", "prefetch", "unbatch", "batch", "rebatch", "padded_batch", "ragged_batch")
 _MAY_EMPTY_A_PASS = ("filter", "flat_map", "ignore_errors")
 
 
 def build(pipeline: Pipeline) -> tf.data.Dataset:
     operations, packer = pipeline.operations, pipeline.packer()
-    obstacle = next((f"{op.name}()" for op in operations if op.name not in _KEEP_THE_ORDER), None)
-    recipe = replace(pipeline.recipe, obstacle=obstacle)
+    obstacle = next((f"{op.name}()" for op in operations if op.name not in KEEP_THE_ORDER), None)
+    recipe = replace(pipeline.recipe, obstacle=pipeline.recipe.obstacle or obstacle)
     feed = Feed(pipeline.source, recipe, packer, pipeline.passes, pipeline.resumed_iteration)
 
     # The operations up to the last that needs an epoch's bounds are made anew for each pass.
@@ -49,6 +48,7 @@ def build(pipeline: Pipeline) -> tf.data.Dataset:
     dataset = dataset.with_options(own_options(pipeline.is_sharded, pipeline.is_random, pipeline.options))
     # The graph refers to Python functions by name alone. These keep them and the reader alive.
     dataset._petastorm_repeat_pipeline, dataset._petastorm_repeat_callers = pipeline, callers
+    dataset._petastorm_repeat_feed = feed
     weakref.finalize(dataset, feed.close).atexit = False
     return dataset
 

@@ -14,6 +14,8 @@ import tensorflow as tf
 
 from petastorm_repeat._engine.stages import ShuffleStage
 
+KEEP_THE_ORDER = ("map", "prefetch", "unbatch", "batch", "rebatch", "padded_batch", "ragged_batch")
+
 
 class Count(NamedTuple):
     """Of one pass; None is unknown."""

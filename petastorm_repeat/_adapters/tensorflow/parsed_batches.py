@@ -20,8 +20,7 @@ def batch_parsed_rows(
 ) -> tf.data.Dataset:
     """Shapes that vary are padded if there is a value for them, ragged if so named, and else must be equal."""
     spec = rows.element_spec
-    paths, specs = zip(*tf.__internal__.nest.flatten_with_tuple_paths(spec), strict=True)
-    names = [next((key for key in reversed(path) if isinstance(key, str)), str(list(path))) for path in paths]
+    specs, names = tf.nest.flatten(spec), tf.nest.flatten(_names(spec, "the parsed row"))
     if isinstance(pad_value, Mapping) and (unknown := [name for name in pad_value if name not in names]):
         raise ValueError(f"pad_value must name what parser_fn returns, but {unknown} are not among {names}.")
     varies = [isinstance(leaf, tf.TensorSpec) and not leaf.shape.is_fully_defined() for leaf in specs]
@@ -32,7 +31,8 @@ def batch_parsed_rows(
         leaves = zip(tf.nest.flatten(row), varies, strict=True)
         return tuple(_flattened(leaf) if is_varying else leaf for leaf, is_varying in leaves)
 
-    def stack(name: str, values: tf.RaggedTensor, shapes: tf.Tensor, leaf: tf.TensorSpec) -> Any:
+    def stack(name: str, flattened: tuple[tf.RaggedTensor, tf.Tensor], leaf: tf.TensorSpec) -> Any:
+        values, shapes = flattened
         if name in ragged:
             return _ragged(name, values, shapes, leaf)
         padding = pad_value.get(name) if isinstance(pad_value, Mapping) else pad_value
@@ -48,11 +48,20 @@ def batch_parsed_rows(
     def restore(*batch: Any) -> Any:
         leaves = zip(batch, names, specs, varies, strict=True)
         stacked = [
-            stack(name, *value, leaf) if is_varying else value for value, name, leaf, is_varying in leaves
+            stack(name, value, leaf) if is_varying else value for value, name, leaf, is_varying in leaves
         ]
         return tf.nest.pack_sequence_as(spec, stacked)
 
     return rows.map(as_written(flatten)).ragged_batch(size, drop_remainder).map(as_written(restore))
+
+
+def _names(spec: Any, name: str) -> Any:
+    """Each tensor is known by the nearest dict key above it."""
+    if isinstance(spec, Mapping):
+        return {key: _names(inner, key) for key, inner in spec.items()}
+    if hasattr(spec, "_fields"):
+        return [_names(inner, key) for key, inner in zip(spec._fields, spec, strict=True)]
+    return [_names(inner, name) for inner in spec] if isinstance(spec, tuple) else name
 
 
 def _flattened(tensor: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -63,10 +72,10 @@ def _flattened(tensor: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     return tf.reshape(tensor, [-1]), tf.shape(tensor, tf.int64)
 
 
-def _equal(name: str, values: tf.RaggedTensor, shapes: tf.Tensor, remedy: str = "") -> tf.Tensor:
-    remedy = remedy or "Pass pad_value to pad each batch, or name it in ragged_fields."
+def _equal(name: str, values: tf.RaggedTensor, shapes: tf.Tensor) -> tf.Tensor:
+    remedy = "Pass pad_value to pad each batch, or name it in ragged_fields."
     message = f"Column {name!r} has values of unequal lengths in one batch. {remedy}"
-    with tf.control_dependencies([tf.debugging.assert_equal(shapes, shapes[0], message)]):
+    with tf.control_dependencies([tf.debugging.Assert(tf.reduce_all(shapes == shapes[0]), [message])]):
         return tf.reshape(values.flat_values, tf.concat([[values.nrows()], shapes[0]], 0))
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from petastorm_repeat._adapters.tensorflow.distribution import guarded, shards_by_order
+from petastorm_repeat._adapters.tensorflow.operations import KEEP_THE_ORDER
 from petastorm_repeat._checks import warn_caller
 
 _TRANSFORMATIONS = [
@@ -150,9 +151,18 @@ class WatchedDataset(tf.data.Dataset):
         if call == "unbatch" and self._unbatched is not None:
             return self._unbatched
         plain = getattr(self._as_plain(), call)(*args, **kwargs)
+        if call not in (*KEEP_THE_ORDER, "take", "take_while", "with_options", "enumerate"):
+            _obstruct(self, f"{call}()")
         hazards = self._hazards.after(call, plain)
         plain = guarded(plain, hazards.is_sharded, hazards.is_random)
         return WatchedDataset(lambda: plain, plain.element_spec, hazards, self._check_running)
+
+
+def _obstruct(dataset: tf.data.Dataset, call: str) -> None:
+    """Tell the feed beneath that a count of consumed rows no longer gives a place in its order."""
+    while (feed := vars(dataset).get("_petastorm_repeat_feed")) is None:
+        dataset = dataset._inputs()[0]
+    feed.obstruct(call)
 
 
 def _watched(call: str) -> Callable[..., WatchedDataset]:
