@@ -1,9 +1,10 @@
 """One measurement in a process of its own: `python -m benchmarks.contenders JSON`.
 
 A contender does its imports, then returns the function that is timed. That function opens the data, reads it
-all, and returns the number of rows and the sum of their ids.
+all, and returns the number of rows, the sum of their ids, and the time of the last.
 """
 
+import gc
 import importlib
 import json
 import os
@@ -33,16 +34,18 @@ def in_graph(dataset):
     @tf.autograph.experimental.do_not_convert
     def add(totals, batch):
         ids = batch["id"] if isinstance(batch, dict) else batch.id
-        return totals[0] + tf.size(ids, tf.int64), totals[1] + tf.reduce_sum(ids)
+        return totals[0] + tf.size(ids, tf.int64), totals[1] + tf.reduce_sum(ids), tf.timestamp()
 
-    return tuple(map(int, dataset.reduce((np.int64(0), np.int64(0)), add)))
+    # The clock stops at the last batch, since tf.data may then wait half a second for its tuning thread.
+    rows, total, end = dataset.reduce((np.int64(0), np.int64(0), np.float64(0)), add)
+    return int(rows), int(total), float(end)
 
 
 def in_python(id_batches):
     rows = total = 0
     for ids in id_batches:
         rows, total = rows + len(ids), total + int(np.sum(ids))
-    return rows, total
+    return rows, total, time.time()
 
 
 def opener(package, url, workload, **options):
@@ -179,9 +182,13 @@ CONTENDERS = {f.__name__: f for f in (pipeline, rows, floor, tfrecord, hugging_f
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
+    importlib.import_module("pandas")  # pyarrow would import it on first use, inside the timed part.
     arguments = json.loads(sys.argv[1])
     timed = CONTENDERS[arguments.pop("contender")](**arguments)
-    start = time.perf_counter()
-    count, id_sum = timed()
-    result = {"seconds": time.perf_counter() - start, "rows": count, "id_sum": id_sum, "peak": peak_bytes()}
+    # A full collection of the imports' objects takes up to half a second, and would strike at random.
+    gc.collect()
+    gc.freeze()
+    start = time.time()
+    count, id_sum, end = timed()
+    result = {"seconds": end - start, "rows": count, "id_sum": id_sum, "peak": peak_bytes()}
     print("\n" + json.dumps(result | getattr(timed, "afterwards", dict)()))

@@ -48,6 +48,7 @@ def comparisons():
     }
     yield "table", "table", {OURS: ours(), **on_the_table, **references}
     yield "arrays", "arrays", {OURS: ours(), "Petastorm": petastorm(SLOW_SHARE * 2), **references}
+    yield "sparse arrays", "sparse arrays", {OURS: ours(), "floor": references["floor"]}
     yield "jpeg", "jpeg", {OURS: ours(), "Petastorm": petastorm(1), **references}
     name = "strings and lists"
     yield name, name, {OURS: ours(), "Petastorm": petastorm(SLOW_SHARE * 2), "floor": references["floor"]}

@@ -80,6 +80,18 @@ def write_arrays(folder, rows, group_rows):
     write_images(folder, rows, group_rows, (28, 28), NdarrayCodec(), draw)
 
 
+def write_digits(folder, rows, group_rows):
+    from petastorm_repeat.codecs import NdarrayCodec
+
+    def draw(random):
+        """Four fifths are zeros, as in scanned digits, so Parquet compresses them."""
+        image = np.zeros((28, 28), np.uint8)
+        image[4:24, 4:24] = random.integers(256, size=(20, 20)) * (random.random((20, 5)) < 0.4).repeat(4, 1)
+        return image
+
+    write_images(folder, rows, group_rows, (28, 28), NdarrayCodec(), draw)
+
+
 def write_jpegs(folder, rows, group_rows):
     import cv2
 
@@ -104,6 +116,7 @@ def write_mixed(folder, rows, group_rows):
 WORKLOADS = {
     "table": Workload(2_000_000, 100_000, 100_000, 1024, write_table, is_table=True),
     "arrays": Workload(240_000, 2_500, 10_000, 256, write_arrays),
+    "sparse arrays": Workload(240_000, 2_500, 10_000, 256, write_digits),
     "jpeg": Workload(8_000, 250, 1_000, 64, write_jpegs),
     "strings and lists": Workload(1_000_000, 100_000, 100_000, 1024, write_mixed, is_table=True),
 }

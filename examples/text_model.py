@@ -1,7 +1,7 @@
 """Trains a small text model from a Parquet column of tokens, in padded batches of like length.
 
-The text is the manual of Python that comes with the interpreter (`pydoc_data`), and the task is to tell a line of
-it from the same line written backwards. Tokens are bytes.
+The text is the manual of Python that comes with the interpreter (`pydoc_data`), and the task is to tell a
+line of it from the same line written backwards. Tokens are bytes.
 """
 
 import tempfile

@@ -59,13 +59,16 @@ class Block:
 
     def take_each(self, selections: Sequence[np.ndarray]) -> list[Block]:
         """Gather several selections, joining each column's chunks only once and while they are in cache."""
-        arrow_selections = [pa.array(rows) for rows in selections]
+        index_type = np.uint32 if self.num_rows < 2**32 else np.int64  # Half the traffic.
+        arrow_selections = [pa.array(rows.astype(index_type, copy=False)) for rows in selections]
         gathered: list[dict[str, Column]] = [{} for _ in selections]
         for name, column in self.columns.items():
             whole = contiguous(column)
             for columns, rows, arrow_rows in zip(gathered, selections, arrow_selections, strict=True):
                 is_numpy = isinstance(whole, np.ndarray)
-                columns[name] = whole[rows] if is_numpy else pc.take(whole, arrow_rows, boundscheck=False)
+                columns[name] = (
+                    whole.take(rows, 0) if is_numpy else pc.take(whole, arrow_rows, boundscheck=False)
+                )
         return [Block(columns, len(rows)) for columns, rows in zip(gathered, selections, strict=True)]
 
     def map_batches(self, function: Callable[[Block], Any], batch_size: int) -> list[Any]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 import pyarrow as pa
 
@@ -89,6 +91,20 @@ def byte_parts(array: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     data = np.frombuffer(array.buffers()[-1] or b"", np.uint8)[offsets[0] : offsets[-1]]
     data.setflags(write=False)
     return offsets - offsets[0], data
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """From Arrow's pool, which reuses memory, and aligns it so that TensorFlow takes it with no copy."""
+    return np.frombuffer(pa.allocate_buffer(math.prod(shape) * dtype.itemsize), dtype).reshape(shape)
+
+
+def aligned(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """C-contiguous and of that dtype. If that takes a copy, the copy is aligned."""
+    if values.flags.c_contiguous and values.dtype == dtype:
+        return values
+    copy = aligned_empty(values.shape, dtype)
+    copy[...] = values
+    return copy
 
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:

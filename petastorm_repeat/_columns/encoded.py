@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from petastorm_repeat._columns.block import CellError, object_column
-from petastorm_repeat._columns.buffers import byte_parts, is_bytes, null_mask
+from petastorm_repeat._columns.buffers import aligned_empty, byte_parts, is_bytes, null_mask
 from petastorm_repeat._columns.casts import UnfitValue, cast_numbers
 from petastorm_repeat._columns.cells import undecodable
 from petastorm_repeat._columns.fields import NUMBER_KINDS, TEXT_KINDS, declared_dtype, declared_shape, fits
@@ -44,7 +44,7 @@ def decode_images(array: pa.Array, field: UnischemaField) -> np.ndarray:
         # The first image sizes the array: a schema's word is no reason to allocate.
         first = _decode_each(cells[:1], field, field.codec.decode)[0]
         if fits(first.shape, shape):
-            images = np.empty((len(cells), *first.shape), first.dtype)
+            images = aligned_empty((len(cells), *first.shape), first.dtype)
             images[0] = first
             # On a damaged image, or one of another shape, going one by one tells which.
             with contextlib.suppress(ValueError):

@@ -58,8 +58,9 @@ def inexactness(reader: Any) -> str | None:
         return None
     if reader.num_epochs != 1:
         return (
-            f"with num_epochs={reader.num_epochs!r}, Petastorm does not say where an epoch ends, so a shuffle "
-            "mixes them. Open it with num_epochs=1 and call .shuffle(k).repeat(n), or use petastorm_repeat's reader."
+            f"with num_epochs={reader.num_epochs!r}, Petastorm does not say where an epoch ends, so a "
+            "shuffle mixes them. Open it with num_epochs=1 and call .shuffle(k).repeat(n), or use "
+            "petastorm_repeat's reader."
         )
     pool = reader._workers_pool
     worker = getattr(pool, "_worker", pool)
@@ -68,8 +69,9 @@ def inexactness(reader: Any) -> str | None:
     # A process pool does not show whether its workers shuffle rows.
     if is_cut and getattr(worker, "_shuffle_rows", True):
         return (
-            "if shuffle_rows is combined with a predicate or with shuffle_row_drop_partitions, Petastorm loses, "
-            "repeats or mixes up rows. Leave shuffle_rows off and call .shuffle(k), or use petastorm_repeat's reader."
+            "if shuffle_rows is combined with a predicate or with shuffle_row_drop_partitions, Petastorm "
+            "loses, repeats or mixes up rows. Leave shuffle_rows off and call .shuffle(k), or use "
+            "petastorm_repeat's reader."
         )
     return None
 

@@ -228,8 +228,9 @@ class BatchCursor:
             return None
         if self._recipe.shuffle_buffer_size and loaded is not self._own_state and loaded.leftovers:
             raise ValueError(
-                "The reader's loaded state is a place in the reader's order, but this loader shuffles on its own. "
-                "Save and load the loader's state, or give the reader a shuffle_buffer_size in its place."
+                "The reader's loaded state is a place in the reader's order, but this loader shuffles on "
+                "its own. Save and load the loader's state, or give the reader a shuffle_buffer_size in "
+                "its place."
             )
         return loaded
 

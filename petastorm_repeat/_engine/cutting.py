@@ -8,7 +8,7 @@ from typing import NamedTuple
 from petastorm_repeat._columns.block import Block
 from petastorm_repeat._engine.recipe import Position, Recipe
 
-_CHUNK_BYTES = 4 << 20
+_CHUNK_BYTES = 16 << 20
 
 
 class Cut(NamedTuple):

@@ -126,8 +126,8 @@ def _added_fields(options: ReaderOptions, known: Mapping[str, UnischemaField]) -
     if options.shard.remainder == "pad":
         if PADDING_FIELD in known:
             raise ValueError(
-                f"shard_remainder='pad' adds the field {PADDING_FIELD!r}, but the dataset has one of that name. "
-                "Rename the column, or use shard_remainder='drop'."
+                f"shard_remainder='pad' adds the field {PADDING_FIELD!r}, but the dataset has one of that "
+                "name. Rename the column, or use shard_remainder='drop'."
             )
         added.append(UnischemaField(PADDING_FIELD, np.bool_, ()))
     return added
@@ -166,6 +166,6 @@ def _warn_of_surprises(
     encoded = [name for name, codec in codecs.items() if not isinstance(codec, ScalarCodec | None)]
     if encoded and not options.decode_codecs:
         warn_caller(
-            f"make_batch_reader delivers the fields {encoded} of this Petastorm dataset as their stored bytes. "
-            "Pass decode_codecs=True, or use make_reader, to have them decoded."
+            f"make_batch_reader delivers the fields {encoded} of this Petastorm dataset as their stored "
+            "bytes. Pass decode_codecs=True, or use make_reader, to have them decoded."
         )

@@ -22,8 +22,9 @@ _SCALARS = (bool, int, float, str, bytes, decimal.Decimal, datetime.date, dateti
 
 def describe_order(manifest: Manifest, layout: Layout, options: ReaderOptions) -> dict[str, Any]:
     shuffle, transform, ngram = options.shuffle, options.transform_spec, options.ngram
+    rows = int(manifest.group_rows.sum())
     return {
-        "data": f"{int(manifest.group_rows.sum())} rows in {len(manifest.files)} files, {manifest.fingerprint[:16]}",
+        "data": f"{rows} rows in {len(manifest.files)} files, {manifest.fingerprint[:16]}",
         "selected rows": f"{layout.total_rows}, {_digest(layout.rows.astype('<i8').tobytes())}",
         "num_epochs": options.num_epochs,
         "shuffle_row_groups": shuffle.row_groups,

@@ -51,7 +51,7 @@ class Loader:
         return 16 + float(self._manifest.group_bytes.sum() / max(self._manifest.group_rows.sum(), 1))
 
     def jobs(self) -> Callable[[Span, bool], Job]:
-        """A maker of jobs for one stream. It reads large groups itself, since they can only be read in order."""
+        """A maker of jobs for one stream. It reads large groups itself, as that must be done in order."""
         large: _LargeGroup | None = None
 
         def job_for(span: Span, is_padding: bool) -> Job:
@@ -95,8 +95,9 @@ class Loader:
             return self._with_step(self._prepare(self._selected(block, span.group), is_padding))
         if block.num_rows != span.stop - span.start:
             raise ValueError(
-                f"The predicate must keep the same rows each time, but in {self._manifest.describe(span.group)} "
-                "it kept fewer than when they were counted. Make it depend on the row alone."
+                "The predicate must keep the same rows each time, but in "
+                f"{self._manifest.describe(span.group)} it kept fewer than when they were counted. Make it "
+                "depend on the row alone."
             )
         if span.omitted != NOTHING_OMITTED:
             block = block.take(np.delete(np.arange(block.num_rows), span.omitted - span.start))
@@ -191,7 +192,7 @@ class Loader:
         groups = np.flatnonzero(self._selection.is_undecided)
         if len(groups):
             jobs = (Job(partial(count, group)) for group in groups.tolist())
-            self.layout.rows[groups] = list(ReadAhead[int](self._pool, jobs, 1, 2 * self._pool.threads))
+            self.layout.rows[groups] = list(ReadAhead[int](self._pool, jobs, 2 * self._pool.threads))
 
     def _whereabouts(self, block: Block, row: int | None) -> str:
         if STORED_ROW not in block.columns or row is None:

@@ -74,7 +74,8 @@ class ReaderOptions:
             )
         if not isinstance(self.fill_nulls, Mapping):
             raise ValueError(
-                f"fill_nulls must map column names to values, such as {{'age': -1}}, but got {self.fill_nulls!r}."
+                f"fill_nulls must map column names to values, such as {{'age': -1}}, but got "
+                f"{self.fill_nulls!r}."
             )
         if self.ngram is not None and self.batched:
             raise ValueError("An NGram needs a row reader, but was given to a batch reader. Use make_reader.")

@@ -12,6 +12,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from petastorm_repeat._checks import warn_caller
 from petastorm_repeat._columns import decoded_row_bytes
 from petastorm_repeat._columns.block import Block
@@ -35,7 +37,6 @@ from petastorm_repeat._schema.unischema import UnischemaField
 from petastorm_repeat._store import Listing
 from petastorm_repeat.errors import NoDataAvailableError
 
-_READ_AHEAD_BYTES_PER_THREAD = 32 << 20
 _TRANSFORMED_CHUNK_ROWS = 256  # A row transform costs time by the row, not by the byte.
 
 
@@ -126,10 +127,14 @@ class ParquetSource(Source):
     def passes(self, progress: Progress, recipe: Recipe, first_pass: int, first_row: int) -> Passes:
         count = progress.iteration.passes
         numbers = range(first_pass, 1 << 62 if count is None else count)
-        jobs = self._jobs(progress.iteration, self.planner_for(recipe), numbers, first_row)
-        threads = self.pool.threads
-        # Each span's job is followed by one that marks the end of a window.
-        loaded = ReadAhead[Any](self.pool, jobs, threads * _READ_AHEAD_BYTES_PER_THREAD, 4 * threads)
+        planner = self.planner_for(recipe)
+        # The next window is read while this one is consumed.
+        window_share = min(planner.shuffle.buffer_size / max(planner.layout.total_rows, 1), 1)
+        window_groups = int(window_share * np.count_nonzero(planner.layout.rows)) * planner.shuffle.slices
+        window_bytes = int(window_share * planner.layout.total_rows * self._loader.bytes_per_row)
+        jobs = self._jobs(progress.iteration, planner, numbers, first_row)
+        # A span's job may be followed by one that marks the end of a window.
+        loaded = ReadAhead[Any](self.pool, jobs, 4 * self.pool.threads + window_groups, window_bytes)
         with contextlib.closing(loaded):
             for number in numbers:
                 yield _mixed(loaded, number, recipe.keeps_source_batches, progress)

@@ -83,8 +83,9 @@ class Progress:
             mixed = next((mixed for mixed in reversed(self._log) if mixed.start.total < consumed), None)
         if mixed is None or consumed - mixed.start.total > len(mixed.delivered):
             raise ValueError(
-                f"With a predicate or a transform, consumed must lie in the last {_WINDOWS_REMEMBERED} row groups "
-                f"or windows read, but got {consumed} after {self.position.total} rows. Count the rows that you took."
+                f"With a predicate or a transform, consumed must lie in the last {_WINDOWS_REMEMBERED} row "
+                f"groups or windows read, but got {consumed} after {self.position.total} rows. Count the "
+                "rows that you took."
             )
         row = mixed.delivered.start + consumed - mixed.start.total
         position = mixed.window.position_of(row, mixed.rows)

@@ -12,6 +12,9 @@ from petastorm_repeat._engine.pool import Pool
 
 T = TypeVar("T")
 
+_BYTES_PER_THREAD = 12 << 20
+_CEILING_BYTES = 256 << 20
+
 
 class Job(NamedTuple):
     work: Callable[[], object]
@@ -29,9 +32,9 @@ class ReadAhead(Generic[T]):
     abandoned iterator is simply garbage.
     """
 
-    def __init__(self, pool: Pool, jobs: Generator[Job, None, None], max_bytes: int, max_jobs: int):
+    def __init__(self, pool: Pool, jobs: Generator[Job, None, None], max_jobs: int, more_bytes: int = 0):
         self._pool, self._jobs = pool, jobs
-        self._max_bytes, self._max_jobs = max_bytes, max_jobs
+        self._max_bytes, self._max_jobs = pool.threads * _BYTES_PER_THREAD + more_bytes, max_jobs
         self._queue: deque[tuple[Future[T], int]] = deque()
         self._queued_bytes = 0
         self._changed = threading.Condition()
@@ -90,7 +93,11 @@ class ReadAhead(Generic[T]):
     def _has_room(self) -> bool:
         if self._is_closed or self._has_drawn_all or len(self._queue) >= self._max_jobs:
             return False
-        return self._queued_bytes < self._max_bytes or len(self._queue) < 2
+        if self._queued_bytes < self._max_bytes:
+            return True
+        # Large jobs get more room, or threads would stand idle.
+        jobs = sum(nbytes > 0 for _, nbytes in self._queue)
+        return jobs < 2 or (jobs < self._pool.threads and self._queued_bytes < _CEILING_BYTES)
 
     def _wake_pump(self) -> None:
         if not self._is_pumping and self._has_room():

@@ -8,12 +8,14 @@ from typing import NamedTuple, Protocol
 
 from petastorm_repeat._columns import cell_lengths, decode_column
 from petastorm_repeat._columns.block import Block
+from petastorm_repeat._engine.shuffle_buffer import WIDE_CELL_BYTES, ShuffleBuffer
 from petastorm_repeat._plan.bucketing import bucketed_order
 from petastorm_repeat._plan.sliding import SlidingOrder
 from petastorm_repeat._schema.unischema import UnischemaField
 
-# Each step of a shuffle copies its buffer once, so steps are as large as the buffer, within these bounds.
-_SMALL_STEP_BYTES = 1 << 20
+# Each step of a shuffle has a cost for its whole buffer, so it takes as many rows, or half where they weigh.
+_SMALL_STEP_ROWS = 4096
+_SMALL_STEP_BYTES = 8 << 20
 _LARGE_STEP_BYTES = 64 << 20
 
 
@@ -55,26 +57,31 @@ class ShuffleStage:
 
     def apply(self, blocks: Iterable[Block], context: PassContext, first: int) -> Iterator[Block]:
         order = SlidingOrder(self.size, self.key(context))
-        held: list[Block] = []
-        rows, step = 0, 0
+        buffer: ShuffleBuffer | None = None
+        waiting: list[Block] = []
+        rows = step = 0  # Rows count both those in the buffer and those that wait.
         for block in blocks:
             step = step or self._step_rows(block)
-            held.append(block)
-            rows += block.num_rows
-            if rows >= self.size + step:
-                leaving, buffer = Block.concat(held).take_each(order.step(first, rows - self.size))
-                held, rows, first = [buffer], self.size, first + leaving.num_rows
+            while rows + block.num_rows >= self.size + step:
+                buffer, wanted = buffer or ShuffleBuffer(self.size + step), self.size + step - rows
+                arriving, block = Block.concat([*waiting, block.slice(0, wanted)]), block.slice(wanted)
+                leaving = buffer.exchange(arriving, *order.step(first, step))
+                waiting, rows, first = [], self.size, first + step
+                del arriving
                 yield leaving
-        if rows > self.size:
-            pushed_out, staying = order.step(first, rows - self.size)
-            yield from Block.concat(held).take_each([pushed_out, staying[order.drain(self.size)]])
-        elif rows:
-            yield Block.concat(held).take(order.drain(rows))
+            waiting.append(block)
+            rows += block.num_rows
+        if rows:
+            rest, last = Block.concat(waiting), order.last_step(first, rows)
+            yield buffer.exchange(rest, last, last[:0]) if buffer else rest.take(last)
 
     def _step_rows(self, sample: Block) -> int:
         row_bytes = max(sample.nbytes // sample.num_rows, 1)
-        least = max(self.size // 4, _SMALL_STEP_BYTES // row_bytes)
-        return max(least, min(self.size, _LARGE_STEP_BYTES // row_bytes), 1)
+        is_light = (
+            row_bytes < WIDE_CELL_BYTES * len(sample.columns) and self.size * row_bytes < _LARGE_STEP_BYTES
+        )
+        small_step = min(_SMALL_STEP_BYTES // row_bytes, max(self.size, _SMALL_STEP_ROWS))
+        return max(self.size if is_light else self.size // 2, small_step, 1)
 
 
 @dataclass(frozen=True)

@@ -48,8 +48,9 @@ def read_states(states: Any, order: Mapping[str, Any], planner: Planner, seed: i
         saved = _read_state(states, order, planner)
         if saved.shard != shard:
             raise ValueError(
-                f"The state is of shard {saved.shard.index} of {saved.shard.count}, but this reader is shard "
-                f"{shard.index} of {shard.count}. To change the number of workers, pass the list of all their states."
+                f"The state is of shard {saved.shard.index} of {saved.shard.count}, but this reader is "
+                f"shard {shard.index} of {shard.count}. To change the number of workers, pass the list of "
+                "all their states."
             )
         _check_seed([saved], seed)
         return saved
@@ -160,7 +161,8 @@ def _check_complete(workers: Sequence[Saved]) -> None:
         doubled = sorted({one for one, other in itertools.pairwise(found) if one == other})[:10]
         raise ValueError(
             f"A list of states needs one from each shard of one run, but got {len(found)} with shard_count "
-            f"{counts[:10]}: missing shards {missing}, doubled shards {doubled}. Pass each worker's last state once."
+            f"{counts[:10]}: missing shards {missing}, doubled shards {doubled}. Pass each worker's last "
+            "state once."
         )
     done = [worker.rest.passes_done for worker in workers]
     if max(done) - min(done) > _MAX_ITEMS // len(workers) or not all(

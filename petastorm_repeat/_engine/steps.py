@@ -65,7 +65,8 @@ class Steps:
         frame = self.func(to_frame(self._decoded(block), self.fields.selected))
         if not hasattr(frame, "columns"):
             raise TypeError(
-                f"A batch reader's TransformSpec.func must return a DataFrame, but returned {type(frame).__name__}."
+                "A batch reader's TransformSpec.func must return a DataFrame, but returned "
+                f"{type(frame).__name__}."
             )
         self._check_names(frame.columns, ValueError)
         return from_frame(frame, [self._returned(name, frame[name]) for name in self.fields.schema.fields])
@@ -127,6 +128,7 @@ class Steps:
         unknown = [name for name in returned if name not in declared and name not in dropped]
         if missing or (unknown and self.transform.selected_fields is None):
             raise error(
-                f"A transform must return the fields of its schema, {list(declared)}, but it left out {missing} "
-                f"and added {unknown}. Declare new fields in edit_fields, and dropped ones in removed_fields."
+                f"A transform must return the fields of its schema, {list(declared)}, but it left out "
+                f"{missing} and added {unknown}. Declare new fields in edit_fields, and dropped ones in "
+                "removed_fields."
             )

@@ -19,7 +19,8 @@ from petastorm_repeat._plan.iteration import Iteration
 
 Form = Callable[[Block], Any]
 
-_READ_AHEAD_BYTES_PER_THREAD = 16 << 20
+# Lets the consumer go on while the next window is mixed.
+_SLACK_BYTES = 8 << 20
 # A shard that is dealt anew may be empty by chance, but not for this long.
 _EMPTY_DEALS_TOLERATED = 100
 
@@ -89,8 +90,7 @@ class Stream:
             source, self._process = self._source, os.getpid()
             self.progress.restart()
             jobs = _jobs(source, self.progress, self._recipe, self._form)
-            max_bytes = min(source.pool.threads, 8) * _READ_AHEAD_BYTES_PER_THREAD
-            ahead = self._ahead = ReadAhead(source.pool, jobs, max_bytes, source.max_queued_chunks)
+            ahead = self._ahead = ReadAhead(source.pool, jobs, source.max_queued_chunks, _SLACK_BYTES)
         return ahead
 
 

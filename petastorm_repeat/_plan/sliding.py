@@ -22,20 +22,25 @@ class SlidingOrder:
         Both index the buffer followed by the arriving rows. The order does not depend on how many arrive at
         a time.
         """
-        visits = self._slots(done, arriving) << 32
-        visits |= np.arange(arriving)
+        visits = self._slots(done, arriving)
+        visits <<= 32
+        visits += np.arange(self.size, self.size + arriving)
         visits.sort()
-        slot, turn = visits >> 32, visits & 0xFFFFFFFF
-        row = turn + self.size
-        is_repeat = slot[1:] == slot[:-1]
+        slot, row = (visits >> 32).astype(np.uint32), visits.astype(np.uint32)
         found = slot.copy()
-        np.copyto(found[1:], row[:-1], where=is_repeat)
-        pushed_out = np.empty(arriving, np.int64)
-        pushed_out[turn] = found
-        is_last = np.append(~is_repeat, True)
-        staying = np.arange(self.size)
-        staying[slot[is_last]] = row[is_last]
+        found[1:] += (row[:-1] - slot[1:]) * (slot[1:] == slot[:-1])  # the visitor before, if there was one
+        pushed_out = np.empty(arriving, np.uint32)
+        pushed_out[row - np.uint32(self.size)] = found
+        staying = np.arange(self.size, dtype=np.uint32)
+        staying[slot] = row  # Of repeated indices the last is kept, which is the last row to arrive.
         return pushed_out, staying
+
+    def last_step(self, done: int, rows: int) -> np.ndarray:
+        """The order in which the last `rows` leave: those in the buffer, and those still to arrive."""
+        if rows <= self.size:
+            return self.drain(rows)
+        pushed_out, staying = self.step(done, rows - self.size)
+        return np.concatenate([pushed_out, staying[self.drain(self.size)]])
 
     def drain(self, rows: int) -> np.ndarray:
         return permutation(rows, Purpose.DRAIN, *self.key)
@@ -52,4 +57,7 @@ class SlidingOrder:
 
     def _slots(self, first: int, count: int) -> np.ndarray:
         raw = bits(Purpose.SLOTS, *self.key).advance(first).random_raw(count)
-        return ((raw >> np.uint64(32)) * np.uint64(self.size) >> np.uint64(32)).view(np.int64)
+        raw >>= np.uint64(32)
+        raw *= np.uint64(self.size)
+        raw >>= np.uint64(32)
+        return raw.view(np.int64)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -13,6 +14,7 @@ from petastorm_repeat._store.footer import Layout, open_reader
 from petastorm_repeat._store.sources import Source
 
 _STREAM_BUFFERS = 32 << 20  # shared among a streamed group's columns
+_READ_AT_ONCE_BYTES = 1 << 20
 _NANOSECOND_RANGE_IN_MS = (2**63 - 1) // 10**6
 
 
@@ -52,7 +54,7 @@ class GroupReader:
     def read(self) -> pa.Table:
         self.source.prefetch(self._byte_ranges())
         self._check_int96()
-        table = self._read(self.projection.leaves)
+        table = self._read()
         self._check_rows(table.num_rows)
         return table
 
@@ -77,9 +79,22 @@ class GroupReader:
                 return name
         return None
 
-    def _read(self, leaves: list[int]) -> pa.Table:
+    def _read(self) -> pa.Table:
+        """A few columns at a time: the decoder keeps every column's scratch space until it returns."""
         reader = open_reader(self.source.stream, metadata=self.metadata)
-        return reader.read_row_group(self.index, leaves, use_threads=False)
+        columns = list(self.projection.leaves_of.values())
+        column_bytes = self.metadata.row_group(self.index).total_byte_size // self.metadata.num_columns
+        at_once = max(_READ_AT_ONCE_BYTES // max(column_bytes, 1), 1)
+        tables = [
+            reader.read_row_group(
+                self.index, list(chain(*columns[first : first + at_once])), use_threads=False
+            )
+            for first in range(0, len(columns), at_once)
+        ]
+        if len(tables) == 1:
+            return tables[0]
+        schema = pa.schema([field for table in tables for field in table.schema])
+        return pa.Table.from_arrays([column for table in tables for column in table.columns], schema=schema)
 
     def _byte_ranges(self) -> Iterator[tuple[int, int]]:
         group = self.metadata.row_group(self.index)

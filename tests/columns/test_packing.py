@@ -32,7 +32,7 @@ def dataset_of(block, fields, types, rows=None, **options):
 
     def fetch(index):
         parcel = tf.numpy_function(lambda i: parcels[i], [index], packer.dtypes, stateful=False)
-        return tuple(parcel) if isinstance(parcel, list) else (parcel,)
+        return packer.open(parcel if isinstance(parcel, list) else [parcel], tuple)
 
     source = tf.data.Dataset.range(3).map(tf.autograph.experimental.do_not_convert(fetch))
     dataset = packer.elements(source, tuple)

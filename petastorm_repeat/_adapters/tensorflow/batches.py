@@ -116,8 +116,8 @@ def _check_one_batch(rows: Pipeline, batching: Batching) -> None:
     count = rows.cardinality()
     if batching.drops_last and 0 <= count < batching.size:
         raise ValueError(
-            f"drop_final_batch=True needs at least one full batch, but there are {count} rows and batch_size is "
-            f"{batching.size}. Lower batch_size, or keep the final batch."
+            f"drop_final_batch=True needs at least one full batch, but there are {count} rows and "
+            f"batch_size is {batching.size}. Lower batch_size, or keep the final batch."
         )
 
 

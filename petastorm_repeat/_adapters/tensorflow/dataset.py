@@ -21,7 +21,7 @@ _WHOLE_EPOCH = (1 << 31) - 1
 
 
 class EpochDataset(WatchedDataset):
-    """Arguments that are not constants, or not valid, go to tf.data's own method, which uses or refuses them."""
+    """Arguments that are not constants, or not valid, go to tf.data's own method, to use or refuse."""
 
     def __init__(self, pipeline: Pipeline, spec: Any = None):
         self._pipeline = pipeline

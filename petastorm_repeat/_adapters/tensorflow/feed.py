@@ -69,7 +69,7 @@ class Feed:
         self._fates: OrderedDict[str, Any] = OrderedDict()  # token to "open", "dropped", "ended" or an error
 
     def read(self, mark: bytes) -> list[Any]:
-        """The next bookmark, whether there is a parcel, and the parcel."""
+        """The next bookmark and a parcel, which is empty at the end."""
         return self._read(mark, within_pass=False)
 
     def read_pass(self, mark: bytes) -> list[Any]:
@@ -128,10 +128,10 @@ class Feed:
             self._note(bookmark.token, "ended")
         if chunk is None or chunk.value is None:
             return self._nothing()
-        return [bookmark._replace(position=chunk.after).encode(), True, *chunk.value]
+        return [bookmark._replace(position=chunk.after).encode(), *chunk.value]
 
     def _nothing(self) -> list[Any]:
-        return [_ENDED, False, *self._packer.empty()]
+        return [_ENDED, *self._packer.empty()]
 
     def _bookmark(self, mark: bytes) -> Bookmark:
         source = self._source
@@ -157,8 +157,9 @@ class Feed:
             return stream
         if not source.is_planned and bookmark.position.rows:
             raise RuntimeError(
-                "A reader that can only be read in sequence cannot go back to where this iterator stood, after a "
-                f"checkpoint or {self._capacity} newer iterations. Use petastorm_repeat's own reader."
+                "A reader that can only be read in sequence cannot go back to where this iterator stood, "
+                f"after a checkpoint or {self._capacity} newer iterations. Use petastorm_repeat's own "
+                "reader."
             )
         form = partial(_pack, self._packer, self._recipe)
         stream = Stream(source, bookmark.iteration, self._recipe, form, bookmark.position)

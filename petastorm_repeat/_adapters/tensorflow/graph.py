@@ -61,13 +61,13 @@ def _elements(
     pipeline: Pipeline, packer: Packer, read: Callable[[bytes], Any], mark: tf.Tensor, callers: list
 ) -> tf.data.Dataset:
     def step(mark: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, tuple]:
-        mark, exists, *parcel = call_python(read, [mark], [tf.string, tf.bool, *packer.dtypes])
-        return tf.ensure_shape(mark, []), (tf.ensure_shape(exists, []), tuple(parcel))
+        mark, *parcel = call_python(read, [mark], [tf.string, *packer.dtypes])
+        return tf.ensure_shape(mark, []), packer.open(parcel, pipeline.arrange)
 
     steps = _counting().scan(mark, as_written(step))
     callers.append(steps)
-    parcels = steps.take_while(as_written(lambda exists, parcel: exists), name=REFUSAL)
-    elements = packer.elements(parcels.map(as_written(lambda exists, parcel: parcel)), pipeline.arrange)
+    parcels = steps.take_while(as_written(packer.has_elements), name=REFUSAL)
+    elements = packer.elements(parcels, pipeline.arrange)
     return with_spec(tf.data.experimental.to_variant(elements), pipeline.source_spec())
 
 

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from petastorm_repeat._adapters.tensorflow.carriers import Numbers, Text
 from petastorm_repeat._columns.block import Column
-from petastorm_repeat._columns.buffers import offsets_of
+from petastorm_repeat._columns.buffers import aligned, offsets_of
 from petastorm_repeat._columns.dense import dense_numbers
 from petastorm_repeat._columns.flat import flatten
 from petastorm_repeat._columns.leaves import Leaf
@@ -55,7 +55,7 @@ class FixedNumbers(Layout):
         self._shape: Any = leaf.shape
 
     def pack(self, column: Column, elements: int, rows: int) -> list[np.ndarray]:
-        values = np.ascontiguousarray(dense_numbers(column, self.leaf), self._numpy_dtype)
+        values = aligned(dense_numbers(column, self.leaf), self._numpy_dtype)
         return [values.reshape(self._leading(elements, rows) + self._shape)]
 
     def empty(self) -> list[np.ndarray]:

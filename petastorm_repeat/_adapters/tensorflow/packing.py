@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 
+from petastorm_repeat._adapters.tensorflow.calls import as_written
 from petastorm_repeat._adapters.tensorflow.carriers import Numbers, Text, carrier_for
 from petastorm_repeat._adapters.tensorflow.layouts import (
     FixedNumbers,
@@ -25,9 +26,6 @@ from petastorm_repeat._columns.leaves import Leaf, leaves_of
 from petastorm_repeat._columns.normalize import normalized_type
 from petastorm_repeat._columns.padding import varying_axes
 from petastorm_repeat._schema.unischema import UnischemaField
-
-# AutoGraph has nothing to convert here, and converting is most of the cost of tracing.
-_as_written = tf.autograph.experimental.do_not_convert
 
 
 class Packer:
@@ -59,6 +57,7 @@ class Packer:
                 may_be_uneven = bool(leaf.keys) or (not batched and _is_stored_as_lists(leaf, stored))
                 is_ragged = field.name in ragged or (padding is None and may_be_uneven and None in leaf.shape)
                 self._layouts.append(self._layout(leaf, is_ragged, padding))
+        self._is_fixed = not any(isinstance(layout, Varying | Ragged) for layout in self._layouts)
         self.specs = self._nest(layout.spec for layout in self._layouts)
         self.dtypes = [dtype for layout in self._layouts for dtype in layout.dtypes]
 
@@ -77,22 +76,37 @@ class Packer:
     def empty(self) -> list[np.ndarray]:
         return [array for layout in self._layouts for array in layout.empty()]
 
-    def elements(self, parcels: tf.data.Dataset, wrap: Callable[[tuple], Any]) -> tf.data.Dataset:
-        """`wrap` only arranges its tensors: it may be applied to a whole parcel's at once."""
-        if not any(isinstance(layout, Varying | Ragged) for layout in self._layouts):
-            opened = parcels.map(_as_written(lambda *parcel: wrap(self._nest(self._open(parcel)[0]))))
-            return opened.unbatch()
+    def open(self, parcel: Sequence[tf.Tensor], wrap: Callable[[tuple], Any]) -> tuple:
+        """A parcel's tensors, given their shapes. `wrap` arranges one value for each field, and no more."""
+        entries, wholes = self._open(parcel)
+        return (wrap(self._nest(entries)),) if self._is_fixed else (entries, wholes)
 
-        def cut_parcel(*parcel: tf.Tensor) -> tf.data.Dataset:
-            entries, wholes = self._open(parcel)
+    @staticmethod
+    def has_elements(*opened: Any) -> tf.Tensor:
+        return tf.shape(tf.nest.flatten(opened)[0])[0] > 0
 
+    def elements(self, opened: tf.data.Dataset, wrap: Callable[[tuple], Any]) -> tf.data.Dataset:
+        """The elements of opened parcels."""
+        if self._is_fixed and self._batched:
+            # These slices share the parcel's memory, where unbatch() would copy them.
+            return opened.flat_map(as_written(lambda entries: tf.data.Dataset.from_tensor_slices(entries)))
+        if self._is_fixed:
+            # Rows are copied, or one that waits in a buffer would keep its whole parcel alive.
+            variant = tf.raw_ops.UnbatchDataset(
+                input_dataset=tf.data.experimental.to_variant(opened),
+                output_types=[spec.dtype for spec in tf.nest.flatten(wrap(self.specs))],
+                output_shapes=[spec.shape for spec in tf.nest.flatten(wrap(self.specs))],
+            )
+            return tf.data.experimental.from_variant(variant, wrap(self.specs))
+
+        def cut_parcel(entries: tuple, wholes: tuple) -> tf.data.Dataset:
             def cut_element(*entry: Any) -> Any:
                 parts = zip(self._layouts, entry, wholes, strict=True)
                 return wrap(self._nest(layout.cut(part, whole) for layout, part, whole in parts))
 
-            return tf.data.Dataset.from_tensor_slices(entries).map(_as_written(cut_element))
+            return tf.data.Dataset.from_tensor_slices(entries).map(as_written(cut_element))
 
-        return parcels.flat_map(_as_written(cut_parcel))
+        return opened.flat_map(as_written(cut_parcel))
 
     def _layout(self, leaf: Leaf, is_ragged: bool, padding: Any) -> Layout:
         carrier, batched = carrier_for(leaf), self._batched

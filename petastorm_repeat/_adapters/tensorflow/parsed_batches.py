@@ -18,7 +18,7 @@ def batch_parsed_rows(
     pad_value: Any,
     at_start: bool,
 ) -> tf.data.Dataset:
-    """Shapes that vary are padded if there is a value for them, ragged if so named, and else must be equal."""
+    """Shapes that may vary are ragged if so named, padded if there is a value, and else must be equal."""
     spec = rows.element_spec
     specs, names = tf.nest.flatten(spec), tf.nest.flatten(_names(spec, "the parsed row"))
     if isinstance(pad_value, Mapping) and (unknown := [name for name in pad_value if name not in names]):

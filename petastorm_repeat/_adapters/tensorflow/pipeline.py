@@ -1,4 +1,4 @@
-"""A dataset that remembers its epochs, as a value: a source, what is done on columns, and what tf.data does."""
+"""Our dataset as a value: a source, what is done on columns, and what tf.data does."""
 
 from __future__ import annotations
 
@@ -35,6 +35,7 @@ class Pipeline:
     arranger: Callable[[dict[str, Any]], Any] | None = (
         None  # from columns to an element, if not a named tuple
     )
+    packers: dict[tuple[bool, bool], Packer] = field(default_factory=dict)  # shared along a chain
 
     @classmethod
     def of(cls, source: Source, owner: Any) -> Pipeline:
@@ -76,14 +77,12 @@ class Pipeline:
         return self.source.shard.count > 1 or bool(self.recipe.parts)
 
     def packer(self) -> Packer:
-        source = self.source
-        return Packer(
-            source.fields,
-            source.arrow_types,
-            batched=self.recipe.batched,
-            ragged=source.ragged_fields,
-            **self.padding,
-        )
+        source, batched = self.source, self.recipe.batched
+        key = batched, bool(self.padding)
+        if key not in self.packers:
+            options = {"batched": batched, "ragged": source.ragged_fields, **self.padding}
+            self.packers[key] = Packer(source.fields, source.arrow_types, **options)
+        return self.packers[key]
 
     def arrange(self, values: tuple) -> Any:
         if self.arranger is not None:
@@ -92,8 +91,8 @@ class Pipeline:
             )
         if reserved := {"_fields", "_asdict", "_make", "_replace"} & self.source.schema.fields.keys():
             raise ValueError(
-                f"TensorFlow cannot hold the columns {sorted(reserved)} in a named tuple. Leave them out with "
-                "schema_fields, or use make_parquet_dataset, whose elements are dicts."
+                f"TensorFlow cannot hold the columns {sorted(reserved)} in a named tuple. Leave them out "
+                "with schema_fields, or use make_parquet_dataset, whose elements are dicts."
             )
         return element_maker(self.source.schema, self.source.ngram)(values)
 

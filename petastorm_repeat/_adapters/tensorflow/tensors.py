@@ -18,13 +18,13 @@ def next_tensors(dataset: tf.data.Dataset, capacity: int, min_after_dequeue: int
     if capacity > 0:
         if is_batched:
             raise ValueError(
-                f"shuffling_queue_capacity={capacity} would shuffle whole batches of a batch reader, not rows. "
-                "Pass shuffle_buffer_size to the reader instead."
+                f"shuffling_queue_capacity={capacity} would shuffle whole batches of a batch reader, not "
+                "rows. Pass shuffle_buffer_size to the reader instead."
             )
         if min_after_dequeue > capacity:
             raise ValueError(
-                f"min_after_dequeue must be at most shuffling_queue_capacity, but got {min_after_dequeue} and "
-                f"{capacity}. Lower it."
+                f"min_after_dequeue must be at most shuffling_queue_capacity, but got {min_after_dequeue} "
+                f"and {capacity}. Lower it."
             )
         # The buffer is kept full, which satisfies any minimum, and is emptied at the end of each epoch.
         dataset = dataset.shuffle(capacity)

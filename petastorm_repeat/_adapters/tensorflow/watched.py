@@ -64,14 +64,14 @@ class Hazards:
             )
         if is_split and self.is_random:
             return self._warn(
-                "This shards a shuffled order, which differs between workers if they have no seed or one has "
-                "peeked, so rows are lost and repeated. Pass cur_shard and shard_count to the reader, or call "
-                "shard() straight after make_petastorm_dataset()."
+                "This shards a shuffled order, which differs between workers if they have no seed or one "
+                "has peeked, so rows are lost and repeated. Pass cur_shard and shard_count to the reader, "
+                "or call shard() straight after make_petastorm_dataset()."
             )
         if call == "ignore_errors":
             return self._warn(
-                "ignore_errors() here would retry a reader's fault for ever. Call it straight after the map() "
-                "whose errors it should skip, before batch(), take() and the like."
+                "ignore_errors() here would retry a reader's fault for ever. Call it straight after the "
+                "map() whose errors it should skip, before batch(), take() and the like."
             )
         return replace(
             self,
