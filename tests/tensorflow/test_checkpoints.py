@@ -156,3 +156,19 @@ def test_consumed_is_refused_where_the_order_is_not_the_readers(url, chain):
     next(iter(chain(make_petastorm_dataset(reader))))
     with pytest.raises(ValueError, match=r"shuffle_buffer_size.*tf\.train\.Checkpoint"):
         reader.state_dict(consumed=1)
+
+
+def test_consumed_is_refused_behind_a_batch_that_drops_rows_of_each_epoch(url):
+    reader = make_reader(url, ["id"])
+    next(iter(make_petastorm_dataset(reader).map(same).batch(4, drop_remainder=True).repeat(2)))
+    with pytest.raises(ValueError, match=r"batch\(\)"):
+        reader.state_dict(consumed=4)
+
+
+@pytest.mark.parametrize(("shard", "buffer"), [(1, 2), (0, 3)])
+def test_a_checkpoint_of_another_chain_is_refused(url, tmp_path, shard, buffer):
+    saved, other = iter(ids(url).shard(2, 0).shuffle(2)), iter(ids(url).shard(2, shard).shuffle(buffer))
+    next(saved)
+    tf.train.Checkpoint(data=other).read(tf.train.Checkpoint(data=saved).write(str(tmp_path / "saved")))
+    with pytest.raises(tf.errors.OpError, match="Make the dataset as it was"):
+        list(other)

@@ -374,3 +374,41 @@ def test_a_process_can_exit_while_prefetching(url):
         print("exit", file=sys.stderr, flush=True)
     """)
     assert (result.returncode, result.stderr.partition("exit\n")[1:]) == (0, ("exit\n", ""))
+
+
+def test_a_shard_after_a_dropped_remainder_drops_no_more(url):
+    def shards(dataset):
+        return [ids_of(dataset.shard(3, index)) for index in range(3)]
+
+    whole_batches = shards(dataset_of(url).map(same).batch(16, drop_remainder=True))
+    assert list(map(len, whole_batches)) == [16, 16, 16]
+    trimming = {"batch_size": 16, "drop_final_batch": True, "shuffle_row_groups": False}
+    assert_exact_epochs(
+        np.hstack(shards(dataset_of(url, make_batch_reader, **trimming).unbatch())), range(48), 1
+    )
+    filtered = dataset_of(url, shuffle_row_groups=False).filter(lambda row: row.id % 2 == 0)
+    assert_exact_epochs(np.hstack(shards(filtered.batch(12, drop_remainder=True))), range(0, 48, 2), 1)
+    with pytest.warns(UserWarning, match="cur_shard"):
+        dataset_of(url).filter(always).batch(12, drop_remainder=True).shard(3, 0)
+
+
+def test_an_endless_repeat_of_a_dropped_batch_ends(url):
+    assert list(dataset_of(url).map(same).batch(200, drop_remainder=True).repeat()) == []
+
+
+def test_a_pass_that_is_empty_by_chance_does_not_end_an_endless_dataset(tmp_path):
+    seen = tf.Variable(0)
+    dataset = dataset_of(write_ids(tmp_path, [2]), num_epochs=None)
+    assert len(list(dataset.filter(lambda row: seen.assign_add(1) % 20 == 0).take(2))) == 2
+
+
+def test_ignore_errors_is_refused_where_it_would_never_end(url):
+    with pytest.raises(ValueError, match="straight after the map"):
+        dataset_of(url, num_epochs=2).map(same).batch(8).ignore_errors()
+
+
+def test_a_split_by_skip_warns_unless_the_order_is_really_fixed(url):
+    with pytest.warns(UserWarning, match="in_pseudorandom_split"):
+        dataset_of(url).shuffle(99, reshuffle_each_iteration=False).skip(40)
+    fixed = dataset_of(url, shuffle_row_groups=False).shuffle(99, reshuffle_each_iteration=False)
+    assert_exact_epochs(ids_of(fixed.take(40)) + ids_of(fixed.skip(40)), range(ROWS), 1)

@@ -83,7 +83,7 @@ class EpochDataset(WatchedDataset):
             return self._plainly("shuffle", buffer_size, seed, reshuffle_each_iteration, name)
         reshuffle = reshuffle_each_iteration is None or bool(reshuffle_each_iteration)
         stage = ShuffleStage(
-            min(size or 1, _WHOLE_EPOCH), self._seed(seed), reshuffle, pipeline.shuffle_count
+            min(size or 1, _WHOLE_EPOCH), self._seed(seed), reshuffle, len(pipeline.shuffles)
         )
         fused = None if size is None else fusing.shuffle(pipeline, stage)
         return EpochDataset(
@@ -165,6 +165,9 @@ class EpochDataset(WatchedDataset):
         operation = method_operation(
             call, lambda count: before(count).batched(size, drops), True, batch_size, *args, **kwargs
         )
+        if drops is not False:
+            is_of_rows = pipeline.shard_unit == 1 and pipeline.has_only("map", "prefetch", "shuffle")
+            operation = replace(operation, drops_short=(size or 0) if is_of_rows else 0)
         spec = operation.apply(self._as_plain()).element_spec
         return EpochDataset(replace(pipeline.then(operation), shard_unit=unit), spec)
 
@@ -183,7 +186,7 @@ class EpochDataset(WatchedDataset):
             return _integer(seed)
         # tf.random.set_seed makes tf.data's own shuffle repeatable, so it does ours.
         global_seed = _integer(tf.compat.v1.random.get_seed(None)[0])
-        return None if global_seed is None else global_seed + (self._pipeline.shuffle_count << 32)
+        return None if global_seed is None else global_seed + (len(self._pipeline.shuffles) << 32)
 
 
 def spanning(pipeline: Pipeline, unbatched: WatchedDataset | None = None) -> WatchedDataset:
@@ -195,7 +198,8 @@ def spanning(pipeline: Pipeline, unbatched: WatchedDataset | None = None) -> Wat
 
 
 def _hazards(pipeline: Pipeline) -> Hazards:
-    return Hazards(pipeline.passes != 1, pipeline.is_random, pipeline.is_sharded)
+    looks_fixed = pipeline.source.is_random and any(not shuffle.reshuffle for shuffle in pipeline.shuffles)
+    return Hazards(pipeline.passes != 1, pipeline.is_random, pipeline.is_sharded, looks_fixed)
 
 
 def _constant(value: Any) -> np.ndarray:

@@ -6,6 +6,7 @@ checkpoint of the iterator restores in a new process. The streams kept here only
 
 from __future__ import annotations
 
+import hashlib
 import json
 import secrets
 import threading
@@ -62,6 +63,7 @@ class Feed:
     ):
         self._source, self._recipe, self._packer = source, recipe, packer
         self._passes, self._resumed = passes, resumed
+        self._identity = _identity(source, recipe)
         self._lock = threading.Lock()
         self._streams: OrderedDict[str, Stream] = OrderedDict()
         # tf.data never says that an iterator was abandoned, so only the latest few keep their read-ahead.
@@ -84,9 +86,9 @@ class Feed:
             return self._nothing()
 
     def open_pass(
-        self, shuffles: Sequence[ShuffleStage], watched: int, mark: bytes, number: np.int64
+        self, shuffles: Sequence[ShuffleStage], watched: range, mark: bytes, number: np.int64
     ) -> list[Any]:
-        """The bookmark at which that pass starts, whether there is such a pass, and its shuffles' seeds."""
+        """The bookmark of that pass, whether it exists, its shuffles' seeds, whether to watch it."""
         seeds = np.zeros((len(shuffles), 2), np.int64)
         bookmark = self._bookmark(mark)._replace(position=Position(int(number)))
         iteration, fate = bookmark.iteration, self._fates.get(bookmark.token)
@@ -95,13 +97,15 @@ class Feed:
         context = PassContext(iteration.seed, iteration.first_epoch + int(number))
         for row, shuffle in zip(seeds, shuffles, strict=True):
             row[:] = bits(Purpose.ELEMENTS, *shuffle.key(context)).random_raw(2) >> np.uint64(1)
-        if number == watched:
-            self._note(f"{bookmark.token} elements", "none")
-        was_empty = number == watched + 1 and self._fates.get(f"{bookmark.token} elements") == "none"
+        key = f"{bookmark.token} elements"
+        if watched and number == watched.start:
+            self._note(key, "none")
+        is_watched = self._fates.get(key) == "none"
+        was_empty = is_watched and number == watched.stop
         exists = fate != "ended" and not was_empty and (iteration.passes is None or number < iteration.passes)
         if not exists and fate == "open":
             self._source.counter.iteration_finished(iteration)
-        return [bookmark.encode(), bool(exists), seeds]
+        return [bookmark.encode(), bool(exists), seeds, is_watched]
 
     def note_element(self, mark: bytes) -> bool:
         """The watched pass is not empty."""
@@ -138,12 +142,13 @@ class Feed:
         source.check_running()
         if mark == UNSTARTED:
             iteration = self._resumed or source.counter.begin(self._passes)
-            return Bookmark(secrets.token_hex(8), source.identity, iteration, Position())
+            return Bookmark(secrets.token_hex(8), self._identity, iteration, Position())
         bookmark = Bookmark.decode(mark)
-        if bookmark.identity != source.identity:
+        if bookmark.identity != self._identity:
             raise ValueError(
-                "This iterator was restored from a checkpoint of other data, another shard or other reader "
-                "options. Open the reader as it was when the checkpoint was written."
+                "This iterator was restored from a checkpoint of other data, another shard, or other "
+                "options of the reader, shuffle() or batch(). Make the dataset as it was when the "
+                "checkpoint was written."
             )
         return bookmark
 
@@ -185,6 +190,16 @@ class Feed:
             self._fates.move_to_end(token)
             if len(self._fates) > _TOKENS_REMEMBERED:
                 self._fates.popitem(last=False)
+
+
+def _identity(source: Source, recipe: Recipe) -> str:
+    """Of all that a position depends on."""
+    stages = [
+        [type(stage).__name__, *(getattr(value, "name", value) for value in vars(stage).values())]
+        for stage in recipe.stages
+    ]
+    described = [source.identity, recipe.batched, recipe.batch_size, recipe.parts, stages]
+    return hashlib.sha256(json.dumps(described, default=int).encode()).hexdigest()[:16]
 
 
 def _pack(packer: Packer, recipe: Recipe, block: Block) -> list[np.ndarray]:

@@ -52,8 +52,13 @@ def shard(pipeline: Pipeline, count: int, index: int) -> Pipeline | None:
     if not source.is_planned or (source.shard.remainder != "keep" and source.shard.count > 1):
         return None
     unit = pipeline.shard_unit
-    drops = any(isinstance(stage, TrimStage) and stage.batch_size == unit for stage in recipe.stages)
-    return replace(pipeline, recipe=replace(recipe, parts=(*recipe.parts, Part(index, count, unit, drops))))
+    dropped = [stage.batch_size for stage in recipe.stages if isinstance(stage, TrimStage)]
+    dropped += [op.drops_short for op in pipeline.operations if op.drops_short is not None]
+    # Unless they are dealt whole batches, the shards would each drop a short one of their own.
+    if dropped and (set(dropped) != {unit} or not source.counts_are_known):
+        return None
+    part = Part(index, count, unit, drop_short_unit=bool(dropped))
+    return replace(pipeline, recipe=replace(recipe, parts=(*recipe.parts, part)))
 
 
 def _regrouped(before: Pipeline, after: Pipeline) -> Pipeline | None:

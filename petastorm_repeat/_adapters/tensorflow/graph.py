@@ -18,18 +18,18 @@ from petastorm_repeat._adapters.tensorflow.packing import Packer
 from petastorm_repeat._adapters.tensorflow.pipeline import Pipeline
 from petastorm_repeat._adapters.tensorflow.seeking import seeking
 
-_MAY_EMPTY_A_PASS = ("filter", "flat_map", "ignore_errors")
+_EMPTY_PASSES_BY_CHANCE = 100
 
 
 def build(pipeline: Pipeline) -> tf.data.Dataset:
     operations, packer = pipeline.operations, pipeline.packer()
-    obstacle = next((f"{op.name}()" for op in operations if op.name not in KEEP_THE_ORDER), None)
+    obstacle = next((f"{op.name}()" for op in operations if _hides_the_place(op, pipeline)), None)
     recipe = replace(pipeline.recipe, obstacle=pipeline.recipe.obstacle or obstacle)
     feed = Feed(pipeline.source, recipe, packer, pipeline.passes, pipeline.resumed_iteration)
 
     # The operations up to the last that needs an epoch's bounds are made anew for each pass.
     is_endless = pipeline.passes is None
-    bounded = [op.within_pass or (is_endless and op.name in _MAY_EMPTY_A_PASS) for op in operations]
+    bounded = [op.within_pass or (is_endless and op.may_empty_a_pass) for op in operations]
     inner = max((number + 1 for number, needs_bounds in enumerate(bounded) if needs_bounds), default=0)
     callers: list[tf.data.Dataset] = []  # Newer TensorFlow forgets a Python function with its dataset.
     if inner:
@@ -51,6 +51,22 @@ def build(pipeline: Pipeline) -> tf.data.Dataset:
     dataset._petastorm_repeat_feed = feed
     weakref.finalize(dataset, feed.close).atexit = False
     return dataset
+
+
+def _hides_the_place(operation: Operation, pipeline: Pipeline) -> bool:
+    """Whether a count of consumed rows no longer tells where the reader stands."""
+    return operation.name not in KEEP_THE_ORDER or (
+        operation.drops_short is not None and pipeline.passes != 1
+    )
+
+
+def _watched_passes(pipeline: Pipeline, operations: Sequence[Operation]) -> range:
+    """Like tf.data's repeat(), an endless dataset ends if these are all empty. Watching costs time."""
+    if pipeline.passes is not None or not any(operation.may_empty_a_pass for operation in operations):
+        return range(0)
+    source, first = pipeline.source, 1 + len(pipeline.resumed.leftovers if pipeline.resumed else ())
+    varies = source.shard.each_epoch or any(operation.is_stateful for operation in operations)
+    return range(first, first + (_EMPTY_PASSES_BY_CHANCE if varies else 1))
 
 
 def _counting() -> tf.data.Dataset:
@@ -78,24 +94,22 @@ def _pass_by_pass(
     ignores_errors = any(operation.name == "ignore_errors" for operation in operations)
     read = feed.read_pass_deferring_errors if ignores_errors else feed.read_pass
     read = seeking(feed, pipeline.source, read)
-    may_spin = pipeline.passes is None and any(op.name in _MAY_EMPTY_A_PASS for op in operations)
-    # Like tf.data's repeat(), end after an empty pass. Only one is watched, since watching costs time.
-    watched_pass = 1 + len(pipeline.resumed.leftovers if pipeline.resumed else ()) if may_spin else -1
+    watched = _watched_passes(pipeline, operations)
 
     def open_pass(mark: tf.Tensor, number: tf.Tensor) -> tuple[tf.Tensor, tuple]:
-        dtypes = [tf.string, tf.bool, tf.int64]
-        mark, exists, seeds = call_python(
-            partial(feed.open_pass, shuffles, watched_pass), [mark, number], dtypes
-        )
-        mark = tf.ensure_shape(mark, [])
-        return mark, (tf.ensure_shape(exists, []), mark, tf.ensure_shape(seeds, [len(shuffles), 2]), number)
+        dtypes = [tf.string, tf.bool, tf.int64, tf.bool]
+        results = call_python(partial(feed.open_pass, shuffles, watched), [mark, number], dtypes)
+        mark, exists, seeds, is_watched = map(tf.ensure_shape, results, [[], [], [len(shuffles), 2], []])
+        return mark, (exists, mark, seeds, is_watched)
 
-    def one_pass(exists: tf.Tensor, mark: tf.Tensor, seeds: tf.Tensor, number: tf.Tensor) -> tf.data.Dataset:
+    def one_pass(
+        exists: tf.Tensor, mark: tf.Tensor, seeds: tf.Tensor, is_watched: tf.Tensor
+    ) -> tf.data.Dataset:
         dataset, unused_seeds = _elements(pipeline, packer, read, mark, callers), tf.unstack(seeds)
         for operation in operations:
             arguments = [] if operation.shuffle is None else [unused_seeds.pop(0)]
             dataset = operation.apply(dataset, *arguments)
-        return _reporting_first(dataset, number == watched_pass, feed, mark, callers) if may_spin else dataset
+        return _reporting_first(dataset, is_watched, feed, mark, callers) if watched else dataset
 
     passes = _counting().scan(tf.constant(UNSTARTED), as_written(open_pass))
     callers.append(passes)

@@ -37,6 +37,12 @@ class Operation:
     count: Callable[[Count], Count]
     within_pass: bool = False  # It must not see the elements of two epochs.
     shuffle: ShuffleStage | None = None
+    drops_short: int | None = None  # It drops a short last batch of this many source rows; 0 if unknown.
+    is_stateful: bool = False  # It may treat the same element differently in each pass.
+
+    @property
+    def may_empty_a_pass(self) -> bool:
+        return self.name in ("filter", "flat_map", "ignore_errors") or self.drops_short is not None
 
 
 def with_spec(variant: tf.Tensor, spec: Any) -> tf.data.Dataset:
@@ -62,18 +68,22 @@ def map_operation(mapped: tf.data.Dataset, parallel_calls: Any, deterministic: b
     apply = _replay(mapped, raw_op, "f", attributes)
     # A parallel map may be allowed to reorder elements.
     return Operation(
-        "map", apply, lambda count: Count(count.elements), within_pass=parallel_calls is not None
+        "map",
+        apply,
+        lambda count: Count(count.elements),
+        parallel_calls is not None,
+        is_stateful=_is_stateful(mapped),
     )
 
 
 def filter_operation(filtered: tf.data.Dataset) -> Operation:
-    return Operation(
-        "filter", _replay(filtered, tf.raw_ops.FilterDataset, "predicate", {}), lambda count: Count()
-    )
+    apply = _replay(filtered, tf.raw_ops.FilterDataset, "predicate", {})
+    return Operation("filter", apply, lambda count: Count(), is_stateful=_is_stateful(filtered))
 
 
 def flat_map_operation(mapped: tf.data.Dataset) -> Operation:
-    return Operation("flat_map", _replay(mapped, tf.raw_ops.FlatMapDataset, "f", {}), lambda count: Count())
+    apply = _replay(mapped, tf.raw_ops.FlatMapDataset, "f", {})
+    return Operation("flat_map", apply, lambda count: Count(), is_stateful=_is_stateful(mapped))
 
 
 def shuffle_operation(buffer_size: Any, stage: ShuffleStage) -> Operation:
@@ -90,6 +100,10 @@ def shuffle_operation(buffer_size: Any, stage: ShuffleStage) -> Operation:
         return with_spec(variant, dataset.element_spec)
 
     return Operation("shuffle", apply, lambda count: count, within_pass=True, shuffle=stage)
+
+
+def _is_stateful(template: tf.data.Dataset) -> bool:
+    return bool(template._functions()[0].function.function_def.signature.is_stateful)
 
 
 def _replay(

@@ -64,13 +64,13 @@ class Pipeline:
         )
 
     @property
-    def shuffle_count(self) -> int:
-        on_columns = sum(isinstance(stage, ShuffleStage) for stage in self.recipe.stages)
-        return on_columns + sum(operation.shuffle is not None for operation in self.operations)
+    def shuffles(self) -> list[ShuffleStage]:
+        stages = [*self.recipe.stages, *(operation.shuffle for operation in self.operations)]
+        return [stage for stage in stages if isinstance(stage, ShuffleStage)]
 
     @property
     def is_random(self) -> bool:
-        return self.source.is_random or self.shuffle_count > 0
+        return self.source.is_random or bool(self.shuffles)
 
     @property
     def is_sharded(self) -> bool:

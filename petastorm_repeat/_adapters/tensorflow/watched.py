@@ -51,6 +51,7 @@ class Hazards:
     spans_epochs: bool
     is_random: bool
     is_sharded: bool = False
+    looks_fixed: bool = False  # reshuffle_each_iteration=False, over a reader that shuffles anew
     warned: frozenset[str] = frozenset()
 
     def after(self, call: str, dataset: tf.data.Dataset) -> Hazards:
@@ -67,6 +68,12 @@ class Hazards:
                 "This shards a shuffled order, which differs between workers if they have no seed or one "
                 "has peeked, so rows are lost and repeated. Pass cur_shard and shard_count to the reader, "
                 "or call shard() straight after make_petastorm_dataset()."
+            )
+        if call == "skip" and self.looks_fixed:
+            return self._warn(
+                "take() and skip() do not split this dataset: the reader shuffles anew in each iteration, "
+                "so the parts overlap. Split with predicates.in_pseudorandom_split, or pass "
+                "shuffle_row_groups=False."
             )
         if call == "ignore_errors":
             return self._warn(
@@ -150,6 +157,12 @@ class WatchedDataset(tf.data.Dataset):
     def _plainly(self, call: str, *args: Any, **kwargs: Any) -> WatchedDataset:
         if call == "unbatch" and self._unbatched is not None:
             return self._unbatched
+        if call == "ignore_errors" and (tf.get_static_value(self.cardinality()) or 0) > 0:
+            raise ValueError(
+                "ignore_errors() cannot come here: the dataset's length is already fixed, and with an "
+                "element missing it would never end. Call it straight after the map() whose errors it "
+                "should skip, before any batch() over several epochs."
+            )
         plain = getattr(self._as_plain(), call)(*args, **kwargs)
         if call not in (*KEEP_THE_ORDER, "take", "take_while", "with_options", "enumerate"):
             _obstruct(self, f"{call}()")
