@@ -70,7 +70,8 @@ def test_decimal_text_is_normalised_but_never_rounded():
 
 def test_fixed_shapes_cost_no_function_call_for_each_element():
     dataset = dataset_of(*stored(n=[1, 2], s=["a", "b"], v=pa.array([[1], [2]], pa.list_(pa.int8(), 1))))
-    assert type(dataset).__name__ == "_UnbatchDataset"
+    graph = tf.compat.v1.GraphDef.FromString(dataset._as_serialized_graph().numpy())
+    assert [node.op for node in graph.node if node.op.endswith("Dataset")][-1] == "UnbatchDataset"
     assert [tuple(map(tensor_values, row)) for row in dataset] == [(1, b"a", [1]), (2, b"b", [2])]
 
 

@@ -9,7 +9,7 @@ import pytest
 from tests.support.processes import run_file
 
 ROOT = Path(__file__).parents[2]
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("packaging")]
+pytestmark = pytest.mark.slow
 
 
 def run(*command, **options):

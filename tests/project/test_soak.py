@@ -68,6 +68,7 @@ def test_a_thousand_epochs_with_faults_peeks_and_restarts(tmp_path):
         if epoch % 20 == 7:
             dataset = make_petastorm_dataset(reader)
             next(iter(dataset))
+            reader.set_epoch(epoch)
             ids = ids_of(dataset)
         else:
             reader, ids = finish_epoch(reader, faults)

@@ -1,4 +1,3 @@
-import gc
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +13,7 @@ from petastorm_repeat._engine import loading
 from petastorm_repeat.predicates import in_lambda
 from petastorm_repeat.reader import Reader
 from tests.support.datasets import assert_exact_epochs, ids_of, write_ids
-from tests.support.processes import our_threads, run_python
+from tests.support.processes import our_threads, run_python, threads_left
 
 SIZES = [5, 3, 0, 17, 1, 9, 2]
 ROWS = sum(SIZES)
@@ -278,12 +277,8 @@ def test_no_thread_outlives_its_reader_and_nothing_is_printed(url, capfd):
     assert not our_threads() - before
     reader = make_reader(url, num_epochs=None)
     next(reader)
-    threads = our_threads() - before
     del reader
-    gc.collect()
-    for thread in threads:
-        thread.join(30)
-    assert not our_threads() - before
+    assert not threads_left(before)
     assert capfd.readouterr() == ("", "")
 
 

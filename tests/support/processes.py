@@ -1,7 +1,9 @@
+import gc
 import subprocess
 import sys
 import textwrap
 import threading
+import time
 
 
 def run_python(program, timeout=200):
@@ -11,6 +13,16 @@ def run_python(program, timeout=200):
 
 def our_threads():
     return {thread for thread in threading.enumerate() if thread.name.startswith("petastorm_repeat")}
+
+
+def threads_left(before):
+    """Our threads that are not among `before`, once garbage readers have had time to end theirs."""
+    for _ in range(300):
+        gc.collect()
+        if not our_threads() - before:
+            break
+        time.sleep(0.1)
+    return our_threads() - before
 
 
 def run_file(path, *arguments, timeout=280, **options):

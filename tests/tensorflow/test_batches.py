@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from petastorm_repeat import TransformSpec, make_parquet_dataset, tf_utils
 from tests.support.datasets import assert_exact_epochs, ids_of, write_ids
-from tests.support.processes import our_threads, run_file
+from tests.support.processes import our_threads, run_file, threads_left
 
 ROWS = 503
 
@@ -112,10 +112,7 @@ def test_it_frees_its_reader(url):
     gc.collect()
     assert len([next(iterator) for _ in range(200)]) == 200
     del iterator
-    gc.collect()
-    for thread in our_threads() - before:
-        thread.join(30)
-    assert not our_threads() - before
+    assert not threads_left(before)
 
 
 @pytest.mark.both

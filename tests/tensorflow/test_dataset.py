@@ -1,4 +1,3 @@
-import gc
 import warnings
 
 import numpy as np
@@ -10,7 +9,7 @@ from petastorm_repeat import TransformSpec, make_batch_reader, make_petastorm_da
 from petastorm_repeat.ngram import NGram
 from petastorm_repeat.predicates import in_lambda
 from tests.support.datasets import assert_exact_epochs, ids_of, write_ids
-from tests.support.processes import our_threads, run_python
+from tests.support.processes import our_threads, run_python, threads_left
 
 pytestmark = [pytest.mark.both, pytest.mark.filterwarnings("error::UserWarning")]
 ROWS = 53
@@ -349,11 +348,8 @@ def test_two_hundred_folds_leave_no_threads_or_blocks_behind(tmp_path):
             reader.stop()
         if fold % 50 == 49:
             del reader
-            gc.collect()
-            for thread in our_threads() - before:
-                thread.join(30)
+            assert not threads_left(before)
             sizes.append((this.memory_info().rss, this.num_threads()))
-    assert not our_threads() - before
     assert sizes[-1][1] <= sizes[0][1] + 4
     assert sizes[-1][0] - sizes[0][0] < 150 * (1 << 20)  # Each fold holds over 10 MB while it is open.
 

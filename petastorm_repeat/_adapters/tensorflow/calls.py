@@ -3,31 +3,43 @@
 from __future__ import annotations
 
 import atexit
+import concurrent.futures.thread  # noqa: F401  Its exit hook must be registered first, to run after ours.
+import ctypes
 import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 # AutoGraph has nothing to convert in our functions, and converting is most of the cost of tracing.
 as_written = tf.autograph.experimental.do_not_convert
 
 _EXIT_WAIT_SECONDS = 10
+_STRAGGLER_SECONDS = 0.05
+_SWITCH_SIZE = 256  # A smaller tensor would be copied into the graph as a constant.
 
 
 class _Gate:
-    """A process hangs if it exits while a prefetching thread is inside Python, so exit waits for them."""
+    """A process hangs if a prefetching thread is in Python, or enters it, while the interpreter ends.
+
+    Failing such calls is not enough, since prefetch goes on after an error. So each call first passes a
+    switch inside the graph: a captured tensor, whose memory is overwritten at exit.
+    """
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._inside = 0
-        self._is_closed = False
+        self._was_entered = self._is_closed = False
+        self._switch: tf.Tensor | None = None
 
     def __enter__(self) -> None:
         with self._changed:
             if self._is_closed:
                 raise RuntimeError("Python is exiting, so the reader cannot be read.")
             self._inside += 1
+            self._was_entered = True
 
     def __exit__(self, *exception: object) -> None:
         with self._changed:
@@ -35,14 +47,37 @@ class _Gate:
             self._changed.notify_all()
         _forget_foreign_thread()
 
+    def through_switch(self, value: Any) -> Any:
+        """The same value, or once the gate has closed, an index error."""
+        with tf.init_scope():
+            if not tf.executing_eagerly():
+                return value  # A TensorFlow 1 graph cannot capture a tensor.
+            if self._switch is None:
+                with tf.device("CPU"):
+                    self._switch = tf.constant(np.zeros(_SWITCH_SIZE, np.int32))
+        return tf.gather(tf.expand_dims(value, 0), tf.gather(self._switch, 0), name="python_is_exiting")
+
     def close(self) -> None:
+        if not self._was_entered or self._is_closed:
+            return
+        if self._switch is not None:
+            ctypes.memset(np.frombuffer(memoryview(self._switch), np.int32).ctypes.data, 1, 4)
+        time.sleep(_STRAGGLER_SECONDS)  # for calls that have passed the switch and wait for the GIL
         with self._changed:
             self._is_closed = True
             self._changed.wait_for(lambda: not self._inside, _EXIT_WAIT_SECONDS)
 
+    def close_if_alone(self) -> None:
+        """Before thread pools shut down, when a call would fail noisily; unless the user's threads run on."""
+        others = (t for t in threading.enumerate() if not t.daemon and t is not threading.main_thread())
+        if all(thread.name.startswith("petastorm_repeat") for thread in others):
+            self.close()
+
 
 _gate = _Gate()
 atexit.register(_gate.close)
+if hasattr(threading, "_register_atexit") and threading.main_thread().is_alive():
+    threading._register_atexit(_gate.close_if_alone)
 
 
 def _forget_foreign_thread() -> None:
@@ -59,4 +94,4 @@ def call_python(function: Callable[..., Any], inputs: Sequence[tf.Tensor], dtype
         with _gate:
             return function(*values)
 
-    return tf.numpy_function(gated, inputs, dtypes, stateful=False)
+    return tf.numpy_function(gated, [_gate.through_switch(inputs[0]), *inputs[1:]], dtypes, stateful=False)
