@@ -118,9 +118,9 @@ def hugging_face(url, name):
     import datasets
 
     def run():
-        stream = datasets.IterableDataset.from_parquet(list(map(str, parts(folder)))).with_format("numpy")
+        stream = datasets.IterableDataset.from_parquet(list(map(str, parts(folder)))).with_format("arrow")
         batches = stream.shuffle(seed=0, buffer_size=workload.buffer).iter(workload.batch)
-        return in_python(batch["id"] for batch in batches)
+        return in_python(batch["id"].to_numpy() for batch in batches)
 
     return run
 

@@ -14,6 +14,7 @@ from rich.table import Table
 ROOT = Path(__file__).parent.parent
 LEGACY_PYTHON = ROOT / ".venv" / "legacy" / "bin" / "python"
 OURS = "petastorm_repeat"
+LONG_SECONDS = 8  # A run this long is steady enough not to be repeated.
 ENVIRONMENT = {
     "TF_CPP_MIN_LOG_LEVEL": "3",
     "AWS_EC2_METADATA_DISABLED": "true",
@@ -50,14 +51,16 @@ def run_once(arguments, rows=None, epochs=1):
 
 def medians(settings, cases):
     """`cases` maps a label to the arguments of `run_once`. They take turns, so drift affects all alike."""
-    runs = [{label: run_once(*case) for label, case in cases.items()} for _ in range(settings.repeats)]
+    runs = {label: [] for label in cases}
+    for _ in range(settings.repeats):
+        for label, done in runs.items():
+            if not done or done[0]["seconds"] < LONG_SECONDS:
+                done.append(run_once(*cases[label]))
     results = {
-        label: {key: statistics.median(run[label][key] for run in runs) for key in runs[0][label]}
-        for label in cases
+        label: {key: statistics.median(run[key] for run in done) for key in done[0]}
+        for label, done in runs.items()
     }
-    return {
-        label: result | {"speed": result["rows"] / result["seconds"]} for label, result in results.items()
-    }
+    return {label: r | {"speed": r["rows"] / r["seconds"]} for label, r in results.items()}
 
 
 def show(title, header, rows):

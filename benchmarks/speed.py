@@ -4,7 +4,7 @@ from benchmarks.measuring import OURS, medians, megabytes, show
 from benchmarks.workloads import WORKLOADS, made
 
 # Loaders that move a table row by row would take minutes, so they read this share of the rows.
-SLOW_SHARE = 0.15
+SLOW_SHARE = 0.1
 
 
 def measure(settings):
