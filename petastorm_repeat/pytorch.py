@@ -13,10 +13,11 @@ except ModuleNotFoundError as error:
         "petastorm_repeat.pytorch needs PyTorch: pip install 'petastorm_repeat[torch]'", name=error.name
     ) from error
 
+from petastorm_repeat._adapters.torch.base import LoaderBase
 from petastorm_repeat._adapters.torch.collate import decimal_friendly_collate
 from petastorm_repeat._adapters.torch.dataset import ReaderDataset
 from petastorm_repeat._adapters.torch.in_memory import InMemBatchedDataLoader
-from petastorm_repeat._adapters.torch.loaders import BatchedDataLoader, DataLoader, LoaderBase
+from petastorm_repeat._adapters.torch.loaders import BatchedDataLoader, DataLoader
 from petastorm_repeat._adapters.torch.parquet_loader import LoaderOptions, ParquetLoader
 from petastorm_repeat._checks import whole_number
 from petastorm_repeat._options import DEFAULT_SHUFFLE_BYTES, Bytes, shard_options

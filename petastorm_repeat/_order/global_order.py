@@ -16,7 +16,7 @@ from petastorm_repeat._order.epoch import Window, in_order
 from petastorm_repeat._order.options import Shard
 from petastorm_repeat._order.order import Order
 from petastorm_repeat._order.randomness import Purpose, bits, permutation
-from petastorm_repeat._order.ranges import PADDING, GlobalEpoch, Range, Ranges, Reordered
+from petastorm_repeat._order.ranges import PADDING, GlobalEpoch, Range, Ranges, Reordered, between
 from petastorm_repeat._order.shards import assigned_spans
 from petastorm_repeat._order.spans import Span, Spans
 from petastorm_repeat._order.state import State
@@ -92,14 +92,19 @@ class GlobalOrder(Order):
             return lone, state
         if len(own) != 1 or not isinstance(order := own[0].order, GlobalEpoch):
             return self.shard, state
-        if self._from(order) != (own[0]._replace(start=0),):
+        whole, total = self._from(order), self.units.total_rows
+        is_even = self.shard.remainder != "keep" or not (total - order.first) % count
+        # A loader's processes cut a single pass at the same places on every worker.
+        is_slice = bool(state.parts) and is_even and (state.passes, state.passes_done) == (1, 0)
+        if (
+            not whole
+            or whole[0].order != order
+            or not (is_slice or (own[0].stop == whole[0].stop and not state.parts))
+        ):
             return self.shard, state  # It has taken over a part of what others had left.
         first = order.first + own[0].start * count
-        rest = (
-            Range(
-                order._replace(shard_index=0, shard_count=1, first=first), 0, self.units.total_rows - first
-            ),
-        )
+        last = total if own[0].stop == whole[0].stop else order.first + own[0].stop * count
+        rest = (Range(order._replace(shard_index=0, shard_count=1, first=first), 0, last - first),)
         return lone, replace(state, remaining=(rest,), rows_done=state.rows_done * count)
 
     def for_this_worker(self, theirs: Shard, state: State) -> State | None:
@@ -117,9 +122,11 @@ class GlobalOrder(Order):
             return None
         if not isinstance(order, GlobalEpoch) or order.shard_count > 1:
             return None
-        if order.first + stop != self.units.total_rows:
-            return None
         rest = self._from(order._replace(first=order.first + start))
+        if order.first + stop != self.units.total_rows:
+            if not state.parts or (stop - start) % self.shard.count:
+                return None
+            rest = between(rest, 0, (stop - start) // self.shard.count)
         return replace(state, remaining=(rest,), rows_done=state.rows_done // self.shard.count)
 
     def _as_mine(self, theirs: Shard, ranges: Ranges) -> Ranges:

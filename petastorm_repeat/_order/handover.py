@@ -50,6 +50,24 @@ def take_over(shard: Shard, workers: Sequence[Worker]) -> State:
     )
 
 
+def in_step_with(shard: Shard, first: Worker) -> State | None:
+    """Of a shard that has delivered as many rows as the first, by the same seed. None if that is not sure."""
+    theirs, state = first
+    if (theirs.shard.index, theirs.shard.count) != (0, shard.count) or state.parts:
+        return None
+    key = state.seed, state.epoch, state.assignment
+    their_pass, my_pass = theirs.whole(*key), replace(theirs, shard=shard).whole(*key)
+    has_other_passes = state.passes is None or state.passes + state.passes_done > 1
+    if has_other_passes and size_of(their_pass) != size_of(my_pass):
+        return None  # Batches run on into the next pass, so the shards have drifted apart.
+    if not state.remaining:
+        return state
+    if state.remaining != (between(their_pass, state.rows_done),):
+        return None
+    rest = between(my_pass, state.rows_done)
+    return replace(state, remaining=(rest,)) if rest else state.after(1)
+
+
 def _balanced_share(ranges: Sequence[Range], shard: Shard) -> Ranges:
     total = size_of(ranges)
     first, last = share(total, shard.index, shard.count)

@@ -1,6 +1,6 @@
 """What, beside the row counts, the seed and the epoch, fixes an order."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 Remainder = Literal["keep", "drop", "pad"]
@@ -31,6 +31,7 @@ class Shard:
     remainder: Remainder = "keep"
     each_epoch: bool = False
     virtual: int = 0  # the number of virtual shards, if there are any
+    is_given: bool = field(default=True, compare=False)  # False if the user has named no shard.
 
     @property
     def is_counted(self) -> bool:

@@ -53,7 +53,8 @@ class EpochClock:
 
     @property
     def seed(self) -> int:
-        return self._next.seed
+        # A StatefulDataLoader loads its state in the worker processes alone.
+        return self._next.seed if self.workers is None or self.given_seed is not None else self.workers.seed
 
     @property
     def loaded(self) -> State | None:
@@ -74,7 +75,7 @@ class EpochClock:
 
     def upcoming(self, passes: int | None) -> State:
         """The whole iteration that would begin next."""
-        return replace(self._next, passes=passes)
+        return replace(self._next, seed=self.seed, passes=passes)
 
     def at_epoch(self, epoch: int, passes: int | None) -> State:
         return State(self.seed, epoch, epoch, passes)
@@ -123,7 +124,9 @@ class EpochClock:
             self._has_used_assignment, self._parts_delivered, self._resumed_datasets = False, set(), Counter()
             self.generation, self._resumed_loops, self._epoch_read = self.generation + 1, 0, None
             if self.workers is not None:
-                self.workers.set(self.generation, self._first_epoch_of_workers, is_resuming=resume)
+                self.workers.set(
+                    self.generation, state.seed, self._first_epoch_of_workers, is_resuming=resume
+                )
 
     def note_reading(self, epoch: int) -> None:
         """More than a peek has been read of an iteration that began with that epoch."""
@@ -162,17 +165,28 @@ class EpochClock:
         if self.workers is None:
             self.workers = WorkerClock()
             self.workers.set(
-                self.generation, self._first_epoch_of_workers, is_resuming=self._loaded is not None
+                self.generation,
+                self._next.seed,
+                self._first_epoch_of_workers,
+                is_resuming=self._loaded is not None,
             )
         self.workers.move_to(self._first_epoch_of_workers)
         return self.workers
 
-    def begin_in_worker(self, key: Key | None, count: int, passes: int | None) -> tuple[State, Loop]:
-        """The iteration of the loop with this key, which is the same in each of its `count` workers."""
+    def begin_in_worker(
+        self, key: Key | None, count: int, passes: int | None, own: State | None = None
+    ) -> tuple[State, Loop]:
+        """The iteration of the loop with this key, which is the same in each of its `count` workers.
+
+        Unless each has its `own` rest of it.
+        """
         assert self.workers is not None
         # The shards must not move with the count, which one trainer's peek could advance.
         advances = self.counts_peeks and not self._reassigns
-        loop = self.workers.begin(key, count, passes or ENDLESS_STRIDE if advances else 0)
+        epochs = passes or ENDLESS_STRIDE if advances else 0
+        if own is not None and key is not None:
+            return own, self.workers.resume(key, count, epochs, own.seed, own.opening_epoch)
+        loop = self.workers.begin(key, count, epochs)
         if not loop.is_resumed:
             return self.at_epoch(loop.epoch, passes), loop
         if self._loaded is None or loop.generation != self.generation:

@@ -138,7 +138,7 @@ class Cursor:
         if consumed is None and state.has_ended:
             passes = state.pass_number if state.is_as_good_as_endless else state.passes or 0
             return replace(state.after(passes), has_ended=True)
-        if not consumed and history is None:
+        if not consumed and history is None and self.pipeline.worker_slice is None:
             return state
         return (history or History(self.pipeline, state)).rest_after(
             self.rows if consumed is None else consumed

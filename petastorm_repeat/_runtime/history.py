@@ -50,9 +50,9 @@ class History:
             )
         if self.pipeline.counts_are_known or not consumed:
             state = self._by_count(consumed)
-            return self._rest(
-                state, between(self.pipeline.plan(state).ranges, state.row) if state.row else None
-            )
+            # A slice is spelled out even at its start, since other ranks or batches would cut it elsewhere.
+            is_cut = state.row or (self.pipeline.worker_slice is not None and state.has_pass)
+            return self._rest(state, between(self.pipeline.plan(state).ranges, state.row) if is_cut else None)
         return self._by_windows(consumed)
 
     def _by_count(self, consumed: int) -> State:
@@ -88,10 +88,15 @@ class History:
         )
 
     def _rest(self, state: State, left_of_pass: Ranges | None) -> State:
-        order, rest = self.pipeline.order, state.after(state.pass_number)
-        remaining = tuple(order.ranges(rest, number) for number in range(len(rest.remaining)))
-        rows_done = rest.rows_done if rest.parts == order.parts else 0
-        rest = replace(rest, remaining=remaining, rows_done=rows_done + state.row, parts=order.parts)
+        pipeline, rest = self.pipeline, state.after(state.pass_number)
+        remaining = tuple(
+            pipeline.plan(rest.at(number)).ranges
+            if pipeline.worker_slice
+            else pipeline.order.ranges(rest, number)
+            for number in range(len(rest.remaining))
+        )
+        rows_done = rest.rows_done if rest.parts == pipeline.parts else 0
+        rest = replace(rest, remaining=remaining, rows_done=rows_done + state.row, parts=pipeline.parts)
         if left_of_pass is None:
             return rest
         return replace(rest, remaining=(left_of_pass, *remaining[1:])) if left_of_pass else rest.after(1)

@@ -79,6 +79,10 @@ class Pipeline:
         return replace(self, operators=(*self.operators, operator))
 
     @property
+    def parts(self) -> tuple[Part, ...]:
+        return self.order.parts if self.worker_slice is None else (*self.order.parts, self.worker_slice)
+
+    @property
     def counts_are_known(self) -> bool:
         keeps_length = self.order.shard.is_counted or all(
             operator.keeps_length for operator in self.before_mixing
@@ -92,11 +96,13 @@ class Pipeline:
     def plan(self, state: State) -> Plan:
         """Of the pass in which the state stands, from that pass's start."""
         ranges = self.order.ranges(state, state.pass_number)
+        context = PassContext(state.seed, state.epoch + state.pass_number, state.rows_before)
+        if self.worker_slice in state.parts and state.pass_number < len(state.remaining):
+            return Plan(ranges, (), context)  # The rest of a slice is finished, and is not cut again.
         is_same_rest = state.pass_number == 0 and state.parts == self.order.parts
         operators = [self._continuing(op, state.rows_done if is_same_rest else 0) for op in self.operators]
         kept_apart = max((n + 1 for n, op in enumerate(operators) if not op.only_drops_the_end), default=0)
         first, last = tuple(operators[:kept_apart]), tuple(operators[kept_apart:])
-        context = PassContext(state.seed, state.epoch + state.pass_number, state.rows_before)
         # What an interruption left has been through these operators already, unless they have changed.
         if not all(isinstance(each.order, Reordered) and each.order.operators == first for each in ranges):
             ranges = self._reordered(ranges, first, context)

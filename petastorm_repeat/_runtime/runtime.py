@@ -11,7 +11,7 @@ from petastorm_repeat._checks import warn_caller, whole_number
 from petastorm_repeat._formats.fingerprints import Describe
 from petastorm_repeat._formats.reader_state import read_state, write_state
 from petastorm_repeat._operators.base import PassOperator
-from petastorm_repeat._order.handover import take_over
+from petastorm_repeat._order.handover import in_step_with, take_over
 from petastorm_repeat._order.state import State
 from petastorm_repeat._runtime.clock import EpochClock
 from petastorm_repeat._runtime.cursor import Cursor
@@ -53,10 +53,15 @@ class Runtime:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _cursors=weakref.WeakSet())
 
+    @property
+    def ran_in_workers(self) -> bool:
+        """Whether the worker processes of a torch DataLoader made the latest iteration."""
+        return self.clock.workers is not None and self.clock.workers.loops > self._worker_loops
+
     def begin(self, cursor: Cursor, state: State, *, is_counted: bool) -> History:
         """A cursor calls this when it is first read."""
         pipeline = cursor.pipeline
-        if state.remaining and state.parts != pipeline.order.parts[: len(state.parts)]:
+        if state.remaining and state.parts != pipeline.parts[: len(state.parts)]:
             shards = " of ".join(f"shard({part.of}, {part.number})" for part in reversed(state.parts))
             raise ValueError(
                 f"The loaded state is of the dataset's {shards}, but it is not read through that shard. Call "
@@ -66,7 +71,7 @@ class Runtime:
         self._cursors.add(cursor)
         earlier = (each for each in (self._latest, self._open) if each and not each.handed_over.has_ended)
         longest = max(earlier, key=lambda each: each.handed_over.rows, default=None)
-        if is_counted or self._ran_in_workers:
+        if is_counted or self.ran_in_workers:
             self._forget_iterations()
             self._open = longest
         self._latest, self._uncounted = (history, None) if is_counted else (self._latest, history)
@@ -75,7 +80,7 @@ class Runtime:
     def rest_after(self, consumed: int, otherwise: Cursor) -> State:
         """What follows that many rows of the latest iteration, whoever made it."""
         consumed, latest, uncounted = checked_rows(consumed), self._latest, self._uncounted
-        if self._ran_in_workers:
+        if self.ran_in_workers:
             raise ValueError(
                 f"state_dict(consumed={consumed}) cannot see into the worker processes of a torch "
                 "DataLoader, which made the latest iteration. Use num_workers=0, or our own DataLoader."
@@ -99,7 +104,7 @@ class Runtime:
     def warn_if_read_elsewhere(self) -> None:
         """The place of a cursor that has not been read says nothing of a loop that is under way."""
         latest, workers = self._uncounted or self._latest, self.clock.workers
-        if (self._ran_in_workers and workers and not workers.has_finished) or (
+        if (self.ran_in_workers and workers and not workers.has_finished) or (
             latest and latest.handed_over.has_pass and not latest.handed_over.has_ended
         ):
             warn_caller(
@@ -122,8 +127,13 @@ class Runtime:
         saved: StateDict | Sequence[StateDict],
         capacity: int | None = None,
         operators: Sequence[PassOperator] = (),
+        *,
+        is_in_step: bool = False,
     ) -> State:
-        """What this worker has left: of its own state, or as its share of all workers' states."""
+        """What this worker has left: of its own state, or as its share of all workers' states.
+
+        If all workers were `in_step`, the first one's state may do for the others.
+        """
         assert self.describe is not None
         order, is_own = self.pipeline.order, isinstance(saved, Mapping)
         if not is_own and not (isinstance(saved, list | tuple) and saved):
@@ -145,10 +155,14 @@ class Runtime:
                 "Save at one step, with shard_remainder='drop' or 'pad' so that every worker makes it."
             )
         if is_own and (theirs := workers[0][0].shard) != order.shard:
+            can_follow = is_in_step and self.clock.given_seed is not None and self.pipeline.counts_are_known
+            if can_follow and (state := in_step_with(order.shard, workers[0])):
+                return state
             raise ValueError(
                 f"The state is of shard {theirs.index} of {theirs.count}, but this reader is shard "
                 f"{order.shard.index} of {order.shard.count}. To change the number of workers, pass the list "
-                "of all their states."
+                "of all their states. For one state that serves every worker, train with virtual_shards "
+                "and a shard_remainder of 'drop' or 'pad'."
             )
         return workers[0][1] if is_own else take_over(order.shard, workers)
 
@@ -175,10 +189,6 @@ class Runtime:
         """Free what can be made again."""
         self.pool.release()
         self.pipeline.source.release()
-
-    @property
-    def _ran_in_workers(self) -> bool:
-        return self.clock.workers is not None and self.clock.workers.loops > self._worker_loops
 
     def _forget_iterations(self) -> None:
         self._latest = self._open = self._uncounted = None

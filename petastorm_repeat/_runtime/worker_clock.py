@@ -17,6 +17,7 @@ from petastorm_repeat._cpython import is_starting_a_process
 
 _REMEMBERED_LOOPS = 256
 _LOCK_TIMEOUT_S = 60
+_SEED_DIGITS = 1240  # as many as a state may hold
 
 Key = tuple[int, int]
 
@@ -29,6 +30,7 @@ class Loop(ctypes.Structure):
         ("is_resumed", ctypes.c_bool),
         ("awaited", ctypes.c_int64),  # workers that have not begun
         ("unfinished", ctypes.c_int64),
+        ("with_nothing_left", ctypes.c_int64),  # workers whose loaded rest is empty
         ("is_current", ctypes.c_bool),
         ("times_resumed", ctypes.c_int64),  # Loops that have begun at the loaded state, this one too.
     )
@@ -42,6 +44,7 @@ class _Count(ctypes.Structure):
         ("times_resumed", ctypes.c_int64),
         ("has_finished", ctypes.c_bool),
         ("loops", ctypes.c_int64),
+        ("seed", ctypes.c_char * _SEED_DIGITS),
         ("recent", Loop * _REMEMBERED_LOOPS),
     )
 
@@ -71,9 +74,18 @@ class WorkerClock:
         """How many loops have begun in worker processes."""
         return self.shared.get_obj().loops
 
-    def set(self, generation: int, epoch: int, *, is_resuming: bool) -> None:
+    @property
+    def seed(self) -> int:
         with self._locked() as count:
-            count.generation, count.next_epoch = generation, epoch
+            return int(count.seed)
+
+    @property
+    def next_epoch(self) -> int:
+        return self.shared.get_obj().next_epoch
+
+    def set(self, generation: int, seed: int, epoch: int, *, is_resuming: bool) -> None:
+        with self._locked() as count:
+            count.generation, count.seed, count.next_epoch = generation, b"%d" % seed, epoch
             count.is_resuming, count.has_finished, count.times_resumed = is_resuming, False, 0
             for loop in count.recent:
                 # A loop that still expects workers must give them what it gave the others.
@@ -102,7 +114,7 @@ class WorkerClock:
                     count.is_resuming,
                     workers,
                     workers,
-                    True,
+                    is_current=True,
                 )
                 if not count.is_resuming:
                     count.next_epoch += epochs
@@ -111,16 +123,25 @@ class WorkerClock:
                     count.recent[place] = loop
                     loop = count.recent[place]
             if not loop.awaited:
-                loop.awaited = loop.unfinished = workers
+                loop.awaited, loop.unfinished, loop.with_nothing_left = workers, workers, 0
             if loop.awaited == workers and loop.is_resumed:
                 loop.times_resumed = count.times_resumed = count.times_resumed + 1
             loop.awaited -= 1
             return loop
 
-    def finish(self, loop: Loop, next_epoch: int = 0) -> None:
+    def resume(self, key: Key, workers: int, epochs: int, seed: int, epoch: int) -> Loop:
+        """For workers that each bring their own state. The first to come sets the count to their loop."""
+        with self._locked() as count:
+            if not any(old.is_current and old.awaited and tuple(old.key) == key for old in count.recent):
+                self.set(count.generation, seed, epoch, is_resuming=False)
+            return self.begin(key, workers, epochs)
+
+    def finish(self, loop: Loop, next_epoch: int = 0, *, had_nothing_left: bool = False) -> None:
         """One worker has delivered its slice. Once all have, the count is at least `next_epoch`."""
         with self._locked() as count:
             loop.unfinished -= 1
+            if had_nothing_left:
+                loop.with_nothing_left += 1
             if loop.unfinished <= 0 and loop.generation == count.generation:
                 count.has_finished, count.next_epoch = True, max(count.next_epoch, next_epoch)
                 if loop.is_resumed:

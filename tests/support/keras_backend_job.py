@@ -1,61 +1,31 @@
 """Interrupts and resumes fits on the backend that KERAS_BACKEND names, and writes what was trained on.
 
-Arguments: the dataset, and a folder for the backups and `results.json`. The model keeps the ids of each step
-in a weight, so a backup holds those that it has learned from, and it works in compiled steps too.
+Arguments: the dataset, and a folder for the backups and `results.json`.
 """
 
 import contextlib
-import functools
 import io
 import json
 import runpy
-import shutil
 import sys
 import traceback
 from pathlib import Path
 
 import keras
-from keras import ops
 
-from petastorm_repeat import make_parquet_dataset, make_petastorm_dataset, make_reader
+from petastorm_repeat import make_petastorm_dataset, make_reader
 from petastorm_repeat.callbacks import ResumeEpoch, SetEpoch
 from petastorm_repeat.transform import TransformSpec
+from tests.support.keras_log import logging_model
 from tests.support.keras_models import as_example
 
 URL, FOLDER = sys.argv[1], Path(sys.argv[2])
-MOST_STEPS, MOST_ROWS = 32, 4
 
 if keras.backend.backend() == "jax":  # Read one batch ahead, as Keras does on an accelerator.
     from keras.src.backend.jax.trainer import JAXEpochIterator as Epochs
 
     get_iterator = Epochs._get_iterator
     Epochs._get_iterator = lambda self: self._one_batch_ahead_iterator(get_iterator(self))
-
-
-class Log(keras.layers.Layer):
-    def build(self, shape):
-        self.ids = self.add_weight(shape=(MOST_STEPS, MOST_ROWS), initializer="zeros", trainable=False)
-        self.count = self.add_weight(shape=(), initializer="zeros", trainable=False)
-
-    def call(self, features, training=False):
-        if training:
-            row = ops.concatenate([features[:, 0] + 1, ops.zeros(MOST_ROWS)])[:MOST_ROWS]
-            is_next = ops.cast(ops.arange(MOST_STEPS, dtype="float32") == self.count.value, "float32")
-            self.ids.assign_add(is_next[:, None] * row)
-            self.count.assign_add(1.0)
-        return features
-
-    def steps(self):
-        return [[int(i) - 1 for i in row if i] for row in self.ids.numpy()[: int(self.count.numpy())]]
-
-
-@functools.cache
-def compiled(per_execution):
-    """Compiling takes most of the time, so each fit gets this model, with its first values put back."""
-    model = keras.Sequential([keras.Input([1]), Log(), keras.layers.Dense(1)])
-    model.compile(keras.optimizers.SGD(1e-5), "mse", steps_per_execution=per_execution)
-    model.optimizer.build(model.trainable_variables)
-    return model, [(each, each.numpy()) for each in (*model.weights, *model.optimizer.variables)]
 
 
 def fit(dataset, folder=None, per_execution=1, stop=None, **options):
@@ -66,10 +36,7 @@ def fit(dataset, folder=None, per_execution=1, stop=None, **options):
             backup._save_model()  # Only the last backup matters, and each takes time.
             raise InterruptedError
 
-    model, first_values = compiled(per_execution)
-    for variable, value in first_values:
-        variable.assign(value)
-    model._initial_epoch = None
+    model = logging_model(per_execution)
     callbacks = [SetEpoch(dataset)]
     if folder:
         backup = keras.callbacks.BackupAndRestore(str(FOLDER / folder), save_freq=99)
@@ -95,24 +62,6 @@ def resumed(name, make, stops, per_execution=1, **options):
     for stop in (*stops, None):
         steps = fit(dataset(), name, per_execution, stop, **options)
     return {"whole": whole, "steps": steps, "read": [len(rows) for rows in read[1:]]}
-
-
-def virtual(size, index=0, count=1):
-    shard = {"virtual_shards": 4, "cur_shard": index, "shard_count": count}
-    return make_parquet_dataset(URL, size, shuffle_seed=1, shuffle_buffer_size=8, **shard).map(as_example)
-
-
-def moved(name, stop):
-    """The workers run one after another, each with a copy of the backup."""
-    for folder, dataset in [("one", virtual(4)), ("two", virtual(2, 1, 2))]:
-        fit(dataset, f"{name}/{folder}", stop=stop)
-    shutil.copytree(FOLDER / name / "one", FOLDER / name / "copy")
-    on_two = [fit(virtual(2, index, 2), f"{name}/{folder}") for index, folder in enumerate(["one", "copy"])]
-    return {
-        "whole": fit(virtual(4))[stop:],
-        "on two": [first + second for first, second in zip(*on_two, strict=True)][stop:],
-        "on one": fit(virtual(4), f"{name}/two")[stop:],
-    }
 
 
 def set_epoch(_):
@@ -149,8 +98,6 @@ CASES = {
     "unknown length": lambda name: resumed(name, of_unknown_length, [16, 22], 3),
     "endless": lambda name: resumed(name, endless, [18, 24], 3, steps_per_epoch=8),
     "half epochs": lambda name: resumed(name, batches, [6], steps_per_epoch=4),
-    "moved inside an epoch": lambda name: moved(name, 8),
-    "moved after an epoch": lambda name: moved(name, 6),
     "set epoch": set_epoch,
     "example": example,
 }

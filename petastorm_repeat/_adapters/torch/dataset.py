@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from petastorm_repeat._adapters.torch.converter import TorchConverter
-from petastorm_repeat._adapters.torch.loops import batched, loop_length
+from petastorm_repeat._adapters.torch.callers import lightning_calls, objects_calling, shares_one_state
+from petastorm_repeat._adapters.torch.dataset_loop import DatasetLoop, Worker
+from petastorm_repeat._adapters.torch.loops import batched, load, loop_length, widened_capacity
+from petastorm_repeat._adapters.torch.ranks import check_accelerate, place_in_process_group, warn_if_unsharded
 from petastorm_repeat._checks import optional_whole_number, warn_caller, whole_number
 from petastorm_repeat._opening import runtime_of
-from petastorm_repeat._order.shards import Part
-from petastorm_repeat._runtime.cursor import Cursor
-from petastorm_repeat._runtime.worker_clock import Key
+from petastorm_repeat._order.shards import Part, part_bounds
+from petastorm_repeat._order.state import State
+from petastorm_repeat._runtime.runtime import StateDict
 from petastorm_repeat._sources.foreign import AnyReader
 
 _ROWS_AT_ONCE = 32
@@ -26,6 +27,7 @@ class ReaderDataset(IterableDataset):
 
     Every loop is exact, and is a new epoch, with any number of workers, forked or spawned, persistent or
     not. Each worker reads only its own rows. If the reader has a loaded state, the first loop is its rest.
+    torchdata's `StatefulDataLoader` saves and restores its place.
 
     Args:
         reader: A reader from `make_reader` or `make_batch_reader`.
@@ -51,56 +53,140 @@ class ReaderDataset(IterableDataset):
         capacity = whole_number("shuffling_queue_capacity", shuffling_queue_capacity, minimum=0)
         self._pipeline = batched(runtime.pipeline, self._batch_size or _ROWS_AT_ONCE, capacity)
         self._workers = runtime.clock.share_with_workers()
+        self._capacity = widened_capacity(runtime, self._pipeline, capacity)
         self._loops_in_worker = 0
+        # What has been seen of the trainer, which worker processes cannot see for themselves.
+        self._ranks, self._is_divided, self._is_under_lightning = 1, False, False
+        self._latest: DatasetLoop | None = None
+        self._loaded: State | None = None  # by this dataset, rather than by its reader
+        self._own_in_worker: State | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A spawned worker is in no process group."""
+        return {**vars(self), "_latest": None, "_ranks": self._count_ranks()}
 
     def __len__(self) -> int:
-        """The number of elements in a loop, over all workers. A TypeError where only reading would tell."""
-        return loop_length(
-            self._runtime, self._pipeline if self._batch_size else replace(self._pipeline, batch=None)
-        )
+        """The number of elements in a loop, over all workers. A TypeError where only reading would tell.
+
+        A state that was loaded into the reader shortens it. One that was loaded into the dataset does not.
+        """
+        pipeline = self._pipeline if self._batch_size else replace(self._pipeline, batch=None)
+        self._is_under_lightning |= (is_lightning := lightning_calls())
+        try:
+            length = loop_length(self._runtime, pipeline, whole=self._has_own_state or is_lightning)
+        except TypeError:
+            if is_lightning:
+                warn_caller(
+                    "This dataset's length is not known, so Lightning reads a batch ahead, which is lost on "
+                    "resuming inside an epoch. Use make_parquet_loader, or give the reader num_epochs=1 and "
+                    "virtual_shards, with which filters are counted first."
+                )
+            raise
+        if not self._batch_size:
+            _warn_of_short_batches(length)
+        return length
 
     def __bool__(self) -> bool:
         return True
 
+    def __iter__(self) -> Iterator[Any]:
+        info, worker = get_worker_info(), Worker()
+        if info is not None:
+            # Counted here, since every worker gets this call for every loop, even one that is never read.
+            self._loops_in_worker += 1
+            own, self._own_in_worker = self._own_in_worker, None
+            worker = Worker(info.id, info.num_workers, (info.seed - info.id, self._loops_in_worker), own)
+        if worker.number == 0:
+            self._check_accelerate()
+            if not self._is_divided:
+                warn_if_unsharded(self._runtime, self._count_ranks())
+        self._latest = DatasetLoop(self._runtime, self._pipeline, worker, gives_rows=not self._batch_size)
+        return self._elements(self._latest)
+
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch of the next loop, in persistent workers too. It forgets a loaded state.
+        """Choose the epoch of the next loop, in persistent workers too.
+
+        It forgets a loaded state, except one of that same epoch from this dataset's `load_state_dict`.
 
         Args:
             epoch: The epoch's number, from 0.
+
+        Raises:
+            ValueError: The reader is sharded among the ranks, and accelerate would divide it again.
         """
+        self._check_accelerate()
+        if self._loaded is not None and self._has_own_state:
+            if self._loaded.opening_epoch == epoch:
+                return
+            if self._loaded.remaining:
+                warn_caller(
+                    f"set_epoch({epoch}) discards the loaded rest of epoch {self._loaded.opening_epoch}. To "
+                    "resume it, begin with that epoch's number, on accelerate's loader too if there is one."
+                )
         self._reader.set_epoch(epoch)
 
-    def __iter__(self) -> Iterator[Any]:
-        worker = get_worker_info()
-        if worker is None:
-            return self._elements(0, 1, None)
-        # Counted here, since every worker gets this call for every loop, even one that is never read.
-        self._loops_in_worker += 1
-        return self._elements(worker.id, worker.num_workers, (worker.seed - worker.id, self._loops_in_worker))
+    def state_dict(self) -> dict[str, Any]:
+        """Where the latest loop stands in this process, as values that JSON can hold.
 
-    def _elements(self, index: int, count: int, key: Key | None) -> Iterator[Any]:
-        pipeline, size = self._pipeline, self._batch_size or _ROWS_AT_ONCE
-        state, loop = self._runtime.clock.begin_in_worker(key, count, pipeline.passes)
-        if pipeline.order.reassigns and index == 0 and self._workers.has_finished:
-            warn_caller(
-                f"reshard_each_epoch=True, but epoch {state.epoch} is used again, with the same rows and "
-                "order. Call dataset.set_epoch(epoch) on every trainer before each epoch."
+        Raises:
+            ValueError: That loop ran in worker processes, and this is not one of them.
+        """
+        runtime, latest, is_worker = self._runtime, self._latest, get_worker_info() is not None
+        if runtime.ran_in_workers and not is_worker:
+            raise ValueError(
+                "state_dict() cannot see into the worker processes that made the latest loop. Use "
+                "torchdata's StatefulDataLoader, and save its state. Between epochs, call "
+                "set_epoch(next_epoch) first."
             )
-        if count > 1:
-            pipeline = replace(pipeline, worker_slice=Part(index, count, size))
-        convert = TorchConverter(pipeline.output, "tensors" if self._batch_size else "rows", size)
-        cursor = Cursor(self._runtime, pipeline, convert, state, is_counted=False)
-        # A trainer that knows the length never reads the end, and an endless loop has none.
-        last = replace(pipeline, batch=None).length(state)
-        rest_passes = max(len(state.remaining), 1) if state.passes is None and loop.is_resumed else math.inf
-        next_epoch = 0 if self._runtime.clock.counts_peeks else state.epoch + (state.passes or 1)
-        is_finished = False
-        for batch in cursor:
-            *others, final = [batch] if self._batch_size else batch
-            yield from others
-            if not is_finished and (cursor.rows == last or cursor.state.pass_number >= rest_passes):
-                self._workers.finish(loop, next_epoch)
-                is_finished = True
-            yield final
-        if not is_finished:
-            self._workers.finish(loop, next_epoch)
+        if latest and (is_worker or (latest.has_begun and latest.generation == runtime.clock.generation)):
+            return runtime.save(latest.rest(), self._capacity)
+        upcoming = runtime.clock.at_epoch(self._workers.next_epoch, self._pipeline.passes)
+        return runtime.save(runtime.clock.loaded or upcoming, self._capacity)
+
+    def load_state_dict(self, state: StateDict | Sequence[StateDict]) -> None:
+        """Make the next loop the rest of the saved one. A reader with no seed takes the state's.
+
+        Args:
+            state: What `state_dict` returned. Or the list of all ranks' states, whatever their number was,
+                of which this dataset takes a balanced share.
+
+        Raises:
+            ValueError: The state is damaged, or was saved with other data or options.
+        """
+        rest = self._runtime.parse(state, self._capacity, is_in_step=shares_one_state())
+        if get_worker_info() is None:
+            load(self._runtime, rest)
+            self._loaded = self._runtime.clock.loaded
+        else:
+            self._own_in_worker = replace(rest, has_ended=False)
+
+    def _elements(self, loop: DatasetLoop) -> Iterator[Any]:
+        yield from loop.elements()
+        # After the last step of an epoch, Lightning trains the next on the iterator that it has restored.
+        if self._is_under_lightning and loop.is_empty_rest:
+            yield from self
+
+    @property
+    def _has_own_state(self) -> bool:
+        return self._loaded is not None and self._loaded is self._runtime.clock.loaded
+
+    def _count_ranks(self) -> int:
+        return max(self._ranks, place_in_process_group()[1])
+
+    def _check_accelerate(self) -> None:
+        self._is_divided |= check_accelerate(self._runtime, self._count_ranks())
+
+
+def _warn_of_short_batches(rows: int) -> None:
+    """PyTorch's loader divides our length by its batch size, as if only the last batch could be short."""
+    loader = next((each for each in objects_calling("torch") if isinstance(each, DataLoader)), None)
+    if loader is None or not loader.batch_size:
+        return
+    workers, size = loader.num_workers, loader.batch_size
+    bounds = [part_bounds(rows, Part(number, workers, _ROWS_AT_ONCE)) for number in range(workers)]
+    if (short := sum((stop - start) % size > 0 for start, stop in bounds)) > 1:
+        warn_caller(
+            f"{short} of this DataLoader's {workers} workers end on a short batch, so its length may be "
+            f"wrong, and a trainer that trusts it loses rows. Pass batch_size={size} to the ReaderDataset, "
+            "and batch_size=None to the DataLoader."
+        )

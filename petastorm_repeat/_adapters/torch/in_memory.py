@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,12 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from petastorm_repeat._adapters.torch.base import ReaderLoader
 from petastorm_repeat._adapters.torch.converter import TorchConverter
-from petastorm_repeat._adapters.torch.loaders import LoaderBase, checked_function, kind_for
-from petastorm_repeat._adapters.torch.loops import Loops, loop_length, open_reader
+from petastorm_repeat._adapters.torch.loaders import checked_function, kind_for
+from petastorm_repeat._adapters.torch.loops import Loops, open_reader
 from petastorm_repeat._checks import optional_whole_number, warn_caller, whole_number
 from petastorm_repeat._columns import Block
 from petastorm_repeat._formats import in_memory_state
+from petastorm_repeat._opening import runtime_of
 from petastorm_repeat._operators.batch import Batch
 from petastorm_repeat._order.options import Shard, Shuffle
 from petastorm_repeat._order.order import Order
@@ -33,7 +35,7 @@ from petastorm_repeat._sources.memory import ROW_NUMBER, MemorySource
 _ROWS_AT_ONCE = 256
 
 
-class InMemBatchedDataLoader(LoaderBase):
+class InMemBatchedDataLoader(ReaderLoader):
     """Reads one epoch of a reader into memory, stops the reader, and serves batches from there.
 
     Every loop is `num_epochs` exact passes, and no batch spans two.
@@ -80,17 +82,11 @@ class InMemBatchedDataLoader(LoaderBase):
             self._columns = {name: self.transform_fn(column) for name, column in self._columns.items()}
         self.reader.stop()
         self.reader.join()
-        order = Order(source.units, Shuffle(row_groups=False, in_memory=bool(shuffle)), Shard())
+        own = runtime_of(reader)
+        shard = Shard(is_given=own is None or own.pipeline.order.shard.is_given)
+        order = Order(source.units, Shuffle(row_groups=False, in_memory=bool(shuffle)), shard)
         self._runtime = Runtime(Pipeline(source, output, order, num_epochs), Pool("dummy", 1), seed)
         self._loops = Loops(self._runtime, self._runtime.pipeline, partial(_row_numbers, 1))
-
-    def __len__(self) -> int:
-        """The number of batches in the next loop."""
-        return loop_length(self._runtime, self._current_loops().pipeline)
-
-    def __iter__(self) -> Iterator[Any]:
-        for rows in self._current_loops():
-            yield self._converter.nested(_taken(self._columns, rows))
 
     def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
         """Where the latest loop stands, as values that JSON can hold.
@@ -120,7 +116,10 @@ class InMemBatchedDataLoader(LoaderBase):
         """
         pipeline, given_seed = self._runtime.pipeline, self._runtime.clock.given_seed
         seed, epoch, delivered = in_memory_state.read_state(state, self._description, given_seed)
-        self._loops.load(History(pipeline, State(seed, epoch, epoch, pipeline.passes)).rest_after(delivered))
+        self._load(History(pipeline, State(seed, epoch, epoch, pipeline.passes)).rest_after(delivered))
+
+    def _finish(self, batch: np.ndarray) -> Any:
+        return self._converter.nested(_taken(self._columns, batch))
 
     def _current_loops(self) -> Loops:
         # Programs change batch_size between loops.

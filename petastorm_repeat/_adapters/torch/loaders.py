@@ -3,45 +3,27 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 
+from petastorm_repeat._adapters.torch.base import ReaderLoader
+from petastorm_repeat._adapters.torch.callers import shares_one_state
 from petastorm_repeat._adapters.torch.collate import decimal_friendly_collate
 from petastorm_repeat._adapters.torch.converter import Kind, TorchConverter
-from petastorm_repeat._adapters.torch.loops import Loops, batched, loop_length, open_reader
+from petastorm_repeat._adapters.torch.loops import (
+    Loops,
+    batched,
+    open_reader,
+    widened_capacity,
+)
 from petastorm_repeat._checks import whole_number
 from petastorm_repeat._sources.foreign import AnyReader
 
-Loader = TypeVar("Loader", bound="LoaderBase")
 
-# It keeps that last length for all later epochs, and counts the steps before its checkpoint itself.
-_LIGHTNINGS_RESUME = ("len", "load", "iter", "len")
-
-
-class LoaderBase:
-    """What the loaders share. As a context manager, a loader stops its reader at the end."""
-
-    reader: Any
-
-    def __bool__(self) -> bool:
-        return True
-
-    def __enter__(self: Loader) -> Loader:
-        return self
-
-    def __exit__(self, exc_type: object, exc_val: object, exc_tb: object) -> None:
-        self.reader.stop()
-        self.reader.join()
-        if hasattr(self.reader, "cleanup_cache"):
-            self.reader.cleanup_cache()
-
-
-class _StreamingLoader(LoaderBase, abc.ABC):
-    _calls: tuple[str, ...] = ()  # the latest few since a batch was asked for
-
+class _StreamingLoader(ReaderLoader):
     def __init__(self, reader: AnyReader, batch_size: int, capacity: int | None) -> None:
         self.reader = reader
         self.batch_size = whole_number("batch_size", batch_size, minimum=1)
@@ -51,20 +33,6 @@ class _StreamingLoader(LoaderBase, abc.ABC):
         pipeline = batched(runtime.pipeline, self.batch_size, self.shuffling_queue_capacity)
         self._converter = TorchConverter(pipeline.output, self._kind(), self.batch_size)
         self._loops = Loops(runtime, pipeline, self._converter)
-
-    def __len__(self) -> int:
-        """The number of batches in the next loop. A TypeError where only reading would tell."""
-        loops = self._current_loops()
-        self._calls = (*self._calls[-3:], "len") if self._calls[-1:] != ("len",) else self._calls
-        if self._calls != _LIGHTNINGS_RESUME:
-            return loop_length(loops.runtime, loops.pipeline)
-        if loops.runtime.clock.loaded and not loop_length(loops.runtime, loops.pipeline):
-            list(loops)  # Lightning will not ask for a rest of nothing, so the next epoch would get it.
-        return loop_length(loops.runtime, loops.pipeline, whole=True)
-
-    def __iter__(self) -> Iterator[Any]:
-        self._calls = (*self._calls[-3:], "iter")
-        return self._batches()
 
     def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
         """Where the latest loop stands, as values that JSON can hold.
@@ -91,17 +59,7 @@ class _StreamingLoader(LoaderBase, abc.ABC):
             NotImplementedError: The reader is not from `make_reader` or `make_batch_reader`.
         """
         loops, capacity = self._resumable_loops()
-        loops.load(loops.runtime.parse(state, capacity))
-        self._calls = (*self._calls[-3:], "load")
-
-    def _batches(self) -> Iterator[Any]:
-        self._calls = ()
-        for batch in self._current_loops():
-            yield self._finish(batch)
-
-    @abc.abstractmethod
-    def _finish(self, batch: Any) -> Any:
-        """What the user's function makes of a batch, in the loop's own thread."""
+        self._load(loops.runtime.parse(state, capacity, is_in_step=shares_one_state()))
 
     @abc.abstractmethod
     def _kind(self) -> Kind: ...
@@ -120,8 +78,7 @@ class _StreamingLoader(LoaderBase, abc.ABC):
                 f"A {type(self.reader).__name__} can only be read in sequence, so its loader has no state. "
                 "Use a reader from make_reader or make_batch_reader."
             )
-        is_wider = loops.pipeline.order.shuffle != loops.runtime.pipeline.order.shuffle
-        return loops, self.shuffling_queue_capacity if is_wider else 0
+        return loops, widened_capacity(loops.runtime, loops.pipeline, self.shuffling_queue_capacity)
 
 
 class DataLoader(_StreamingLoader):

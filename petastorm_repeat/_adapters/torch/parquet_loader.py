@@ -7,11 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch.distributed
-
+from petastorm_repeat._adapters.torch.base import LoaderBase
 from petastorm_repeat._adapters.torch.batches import BatchConverter
-from petastorm_repeat._adapters.torch.loaders import LoaderBase
-from petastorm_repeat._adapters.torch.loops import Loops, open_reader
+from petastorm_repeat._adapters.torch.loops import Loops, load, loop_length, open_reader
+from petastorm_repeat._adapters.torch.ranks import place_in_process_group
 from petastorm_repeat._checks import whole_number
 from petastorm_repeat._formats.reader_state import virtual_shards_of
 from petastorm_repeat._operators.batch import Batch
@@ -51,7 +50,7 @@ class ParquetLoader(LoaderBase):
     def __init__(self, open_at: Callable[[int, int, int], Any], options: LoaderOptions):
         self._open_at, self._options, self.batch_size = open_at, options, options.batch_size
         self._loaded: StateDict | Sequence[StateDict] | None = None
-        self.reader = None
+        self.reader: Any = None
         self._open(None)
 
     def __len__(self) -> int:
@@ -66,6 +65,33 @@ class ParquetLoader(LoaderBase):
     def sampler(self) -> ParquetLoader:
         """The loader itself, since trainers call `loader.sampler.set_epoch`."""
         return self
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the next loop. After `load_state_dict`, that is the epoch to resume."""
+        clock = self._current_loops().runtime.clock
+        return (clock.loaded or clock.upcoming(1)).opening_epoch
+
+    @property
+    def batches_left(self) -> int:
+        """The number of batches in the next loop: a whole epoch's, or those that a loaded state has left."""
+        loops = self._current_loops()
+        return loop_length(loops.runtime, loops.pipeline)
+
+    @property
+    def num_ranks(self) -> int:
+        """The number of ranks that share each epoch."""
+        return self._current_loops().pipeline.order.shard.count
+
+    @property
+    def has_padding(self) -> bool:
+        """Whether some rank may get a padding row."""
+        return self.num_ranks > 1 and not self._options.drop_last
+
+    @property
+    def collate_fn(self) -> Callable[[list[Any]], Any] | None:
+        """As it was given."""
+        return self._options.collate_fn
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next loop. A loaded state of that same epoch is kept.
@@ -101,12 +127,13 @@ class ParquetLoader(LoaderBase):
         saved = virtual_shards_of(state[0] if isinstance(state, list | tuple) and state else state)
         if self._options.virtual_shards is None and saved not in (None, loops.pipeline.order.shard.virtual):
             self._open(saved)
-        self._loops.load(self._loops.runtime.parse(state, operators=self._loops.pipeline.operators))
+        runtime, operators = self._loops.runtime, self._loops.pipeline.operators
+        load(runtime, runtime.parse(state, operators=operators))
         self._loaded = state
 
     def _current_loops(self) -> Loops:
         """A loader is often made before a trainer sets up torch.distributed."""
-        if self._place != (self._options.place or _place_in_process_group()):
+        if self._place != (self._options.place or place_in_process_group()):
             clock = self._loops.runtime.clock
             self._open(None)
             if clock.loaded is not None and self._loaded is not None:
@@ -117,7 +144,7 @@ class ParquetLoader(LoaderBase):
 
     def _open(self, virtual_shards: int | None) -> None:
         options, size = self._options, self._options.batch_size
-        rank, ranks = place = options.place or _place_in_process_group()
+        rank, ranks = place = options.place or place_in_process_group()
         chosen = options.virtual_shards or virtual_shards or _virtual_shards_for(ranks, options.shuffle)
         reader = self._open_at(rank, ranks, chosen)
         runtime = open_reader(reader, size)
@@ -138,12 +165,6 @@ class ParquetLoader(LoaderBase):
         if self.reader is not None:
             self.reader.stop()
         self.reader, self._place, self._loops = reader, place, Loops(runtime, pipeline, convert)
-
-
-def _place_in_process_group() -> tuple[int, int]:
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return torch.distributed.get_rank(), torch.distributed.get_world_size()
-    return 0, 1
 
 
 def _virtual_shards_for(ranks: int, shuffle: bool) -> int:

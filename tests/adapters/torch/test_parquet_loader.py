@@ -95,7 +95,7 @@ def test_a_loader_made_before_the_process_group_takes_its_rank_and_keeps_its_sta
     early = make_parquet_loader(url, 6, pad_value=-1)
     early.load_state_dict(old.state_dict())
     early = pickle.loads(pickle.dumps(early))
-    monkeypatch.setattr(parquet_loader, "_place_in_process_group", lambda: (1, 2))
+    monkeypatch.setattr(parquet_loader, "place_in_process_group", lambda: (1, 2))
     assert ids_of(early) == ids_of(expected)[12:]
 
 

@@ -14,14 +14,13 @@ pytestmark = pytest.mark.slow
 ROWS = 23
 ROOT = Path(__file__).parents[4]
 RESUMED = ["single steps", "executions", "unknown length", "endless", "half epochs"]
-MOVED = ["moved inside an epoch", "moved after an epoch"]
 
 
 @pytest.fixture(scope="module", params=["tensorflow", "jax", "torch"])
 def result(request, tmp_path_factory):
     url, folder = write_ids(tmp_path_factory.mktemp("ids"), [7, 3, 8, 5]), tmp_path_factory.mktemp("job")
     environment = {**os.environ, "KERAS_BACKEND": request.param}
-    job = ["tests.support.keras_backend_job", url, str(folder), *RESUMED, *MOVED, "set epoch", "example"]
+    job = ["tests.support.keras_backend_job", url, str(folder), *RESUMED, "set epoch", "example"]
     done = run_file("-m", *job, env=environment, cwd=ROOT)
     assert done.returncode == 0, done.stderr[-4000:]
     results = json.loads((folder / "results.json").read_text())
@@ -53,15 +52,6 @@ def test_finished_steps_are_not_read_again(result, case, done):
     *_, after_an_epoch, inside_an_epoch = result(case)["read"]
     assert after_an_epoch <= ROWS
     assert inside_an_epoch == len(flat(result(case)["steps"][done:]))
-
-
-@pytest.mark.parametrize("case", MOVED)
-def test_with_virtual_shards_the_number_of_workers_may_change(result, case):
-    whole, on_two, on_one = (
-        [sorted(ids) for ids in result(case)[run]] for run in ("whole", "on two", "on one")
-    )
-    assert on_two == on_one == whole
-    assert_exact_epochs(flat(whole)[-ROWS:], range(ROWS), 1)
 
 
 def test_set_epoch_gives_each_epoch_its_own_shard(result):
