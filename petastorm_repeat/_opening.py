@@ -27,6 +27,8 @@ from petastorm_repeat._runtime.pool import Pool, usable_cores
 from petastorm_repeat._runtime.runtime import Runtime
 from petastorm_repeat._sources.cache.base import CacheBase, NullCache
 from petastorm_repeat._sources.foreign import ForeignSource, Passes
+from petastorm_repeat._sources.parquet.hugging_face import class_names
+from petastorm_repeat._sources.parquet.manifest import Manifest
 from petastorm_repeat._sources.parquet.selection import Selection
 from petastorm_repeat._sources.parquet.source import ParquetSource
 from petastorm_repeat.errors import NoDataAvailableError
@@ -36,6 +38,7 @@ def open_parquet(selection: Selection, options: ReaderOptions, cache: CacheBase)
     listing = selection.manifest.listing
     arrow_schema = filled_schema(selection.manifest.arrow_schema, options)
     fields = plan_fields(listing.stored_schema, arrow_schema, options)
+    _add_class_names(fields, selection.manifest, options)
     row_filter = (
         None if options.predicate is None else Filter(options.predicate, fields.known, options.batched)
     )
@@ -65,7 +68,7 @@ def open_parquet(selection: Selection, options: ReaderOptions, cache: CacheBase)
         batch=Batch(options.batch_size) if options.batched else None,
         after_mixing=(operator,) if operator.keeps_length else (),
     )
-    describe = OrderDescription(source.fingerprint, source.units, options)
+    describe = OrderDescription(source.fingerprint, source.units, options, listing.table_version)
     return Runtime(pipeline, pool, options.seed, describe, options.results_queue_size)
 
 
@@ -93,6 +96,13 @@ def runtime_of(reader: Any) -> Runtime | None:
     """None for any reader but our own."""
     runtime = getattr(reader, "_runtime", None)
     return runtime if isinstance(runtime, Runtime) else None
+
+
+def _add_class_names(fields: Fields, manifest: Manifest, options: ReaderOptions) -> None:
+    edited = {field[0] for field in getattr(options.transform_spec, "edit_fields", ())}
+    footers = map(manifest.file_metadata, range(len(manifest.files)))
+    # No member of the class, so that a column of this name stays an attribute.
+    vars(fields.schema).setdefault("class_names", class_names(footers, fields.schema.fields.keys() - edited))
 
 
 def _block_operator(fields: Fields, options: ReaderOptions) -> BlockOperator:

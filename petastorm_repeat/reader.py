@@ -34,9 +34,10 @@ from petastorm_repeat._runtime.runtime import Runtime
 from petastorm_repeat._schema.transform import TransformSpec
 from petastorm_repeat._schema.unischema import Unischema, UnischemaField
 from petastorm_repeat._sources.cache.base import CacheBase, NullCache
-from petastorm_repeat._sources.parquet import Listing, list_dataset
+from petastorm_repeat._sources.parquet import Listing
 from petastorm_repeat._sources.parquet.selection import select_groups
 from petastorm_repeat._sources.parquet.selectors import RowGroupSelectorBase
+from petastorm_repeat._sources.tables import TableObject, TableVersion, open_dataset
 from petastorm_repeat.workers_pool.dummy_pool import DummyPool
 from petastorm_repeat.workers_pool.process_pool import ProcessPool
 from petastorm_repeat.workers_pool.thread_pool import ThreadPool
@@ -50,7 +51,7 @@ __all__ = [
     "normalize_dataset_url_or_urls",
 ]
 
-Location: TypeAlias = str | os.PathLike | Sequence[str | os.PathLike]
+Location: TypeAlias = str | os.PathLike | Sequence[str | os.PathLike] | TableObject
 SchemaFields: TypeAlias = Sequence[str | UnischemaField] | NGram
 Filters: TypeAlias = (
     Sequence[tuple[str, str, Any]] | Sequence[Sequence[tuple[str, str, Any]]] | pyarrow.compute.Expression
@@ -98,6 +99,8 @@ def make_reader(
     virtual_shards: int | None = None,
     ragged_fields: Sequence[str] = (),
     int96_unit: TimeUnit = "ns",
+    table_version: TableVersion | None = None,
+    split: str | None = None,
 ) -> Reader:
     """Open a Petastorm dataset or plain Parquet for reading row by row, as decoded named tuples.
 
@@ -105,7 +108,8 @@ def make_reader(
     the order; the pool, its size and the cache do not change it.
 
     Args:
-        dataset_url: A folder, a file, a glob or a list of them, as URLs or paths.
+        dataset_url: A folder, a file, a glob or a list of them, as URLs or paths. Or a table: a
+            Delta folder or `DeltaTable`, or an Iceberg `Table`, scan or metadata file.
         schema_fields: The fields to read: names, regular expressions or UnischemaFields. None reads all.
             An `NGram` makes each element a sequence of consecutive rows.
         reader_pool_type: Where rows are decoded and your functions run. "process" uses up to one process
@@ -159,7 +163,10 @@ def make_reader(
             `shuffle_buffer_size` is the total over the stretches. Several workers need a `seed`.
         ragged_fields: List columns whose rows may differ in length inside a batch.
         int96_unit: The unit of Spark's and Hive's int96 timestamps. "ns" holds only the years 1677 to 2262.
-            "us" and "ms" hold any year, and drop the finer digits.
+            "us" and "ms" hold any year, and drop the finer digits. A table's own type overrules it.
+        table_version: The version of a Delta table, the snapshot id of an Iceberg table, or a datetime, which
+            is in UTC unless it has a zone. None opens the latest, or the one that a table object is at.
+        split: One split of a folder in Hugging Face's layout, such as "train".
 
     Returns:
         A `Reader`. Use it in a `with` block, or call `stop()` when you are done.
@@ -196,9 +203,7 @@ def make_reader(
         workers_count=workers_count,
         results_queue_size=results_queue_size,
     )
-    listing = list_dataset(
-        dataset_url, filesystem=filesystem, storage_options=storage_options, hdfs_driver=hdfs_driver
-    )
+    listing = open_dataset(dataset_url, filesystem, storage_options, table_version=table_version, split=split)
     cache = make_cache(
         cache_type, cache_location, cache_size_limit, cache_row_size_estimate, cache_extra_settings
     )
@@ -247,6 +252,8 @@ def make_batch_reader(
     decode_codecs: bool = False,
     ragged_fields: Sequence[str] = (),
     int96_unit: TimeUnit = "ns",
+    table_version: TableVersion | None = None,
+    split: str | None = None,
 ) -> Reader:
     """Open Parquet for reading in batches, as named tuples of NumPy columns.
 
@@ -254,7 +261,8 @@ def make_batch_reader(
     the shard and the shuffle options fix the order; the pool, its size and the cache do not change it.
 
     Args:
-        dataset_url_or_urls: A folder, a file, a glob or a list of them, as URLs or paths.
+        dataset_url_or_urls: A folder, a file, a glob or a list of them, as URLs or paths. Or a table: a
+            Delta folder or `DeltaTable`, or an Iceberg `Table`, scan or metadata file.
         schema_fields: The fields to read: names, regular expressions or UnischemaFields. None reads all.
         reader_pool_type: Where rows are decoded and your functions run. "process" uses up to one process
             for each core, which helps Python code that holds the GIL. "dummy" uses the calling thread, and
@@ -310,7 +318,10 @@ def make_batch_reader(
         decode_codecs: Decodes a Petastorm dataset's arrays and images. Without it they are stored bytes.
         ragged_fields: List columns whose rows may differ in length inside a batch.
         int96_unit: The unit of Spark's and Hive's int96 timestamps. "ns" holds only the years 1677 to 2262.
-            "us" and "ms" hold any year, and drop the finer digits.
+            "us" and "ms" hold any year, and drop the finer digits. A table's own type overrules it.
+        table_version: The version of a Delta table, the snapshot id of an Iceberg table, or a datetime, which
+            is in UTC unless it has a zone. None opens the latest, or the one that a table object is at.
+        split: One split of a folder in Hugging Face's layout, such as "train".
 
     Returns:
         A `Reader`. Use it in a `with` block, or call `stop()` when you are done.
@@ -350,8 +361,8 @@ def make_batch_reader(
         workers_count=workers_count,
         results_queue_size=results_queue_size,
     )
-    listing = list_dataset(
-        dataset_url_or_urls, filesystem=filesystem, storage_options=storage_options, hdfs_driver=hdfs_driver
+    listing = open_dataset(
+        dataset_url_or_urls, filesystem, storage_options, table_version=table_version, split=split
     )
     cache = make_cache(
         cache_type, cache_location, cache_size_limit, cache_row_size_estimate, cache_extra_settings
@@ -386,19 +397,20 @@ class Reader:
     shuffle_row_drop_partitions, predicate, rowgroup_selector, num_epochs, cur_shard, shard_count,
     transform_spec, filters, shard_seed, convert_early_to_numpy, shuffle_buffer_size,
     file_shuffle_shift_ratio, row_id_field, fill_nulls, shard_remainder, require_non_empty,
-    reshard_each_epoch, virtual_shards, ragged_fields, int96_unit and, for batches alone, batch_size,
-    drop_final_batch and decode_codecs.
+    reshard_each_epoch, virtual_shards, ragged_fields, int96_unit, table_version, split and, for batches
+    alone, batch_size, drop_final_batch and decode_codecs.
 
     Args:
         pyarrow_filesystem: The file system that holds the data.
-        dataset_path: A folder, a file, a glob or a list of them, on that file system.
+        dataset_path: A folder, a file, a glob or a list of them, on that file system. Or a table.
         reader_pool: A pool from `workers_pool`, which gives the type and the number of workers.
         cache: Keeps row groups once they have been read.
         worker_class: Must be None.
         is_batched_reader: Whether elements are batches, as from `make_batch_reader`, or rows.
 
     Attributes:
-        schema: The fields of each element, after any transform.
+        schema: The fields of each element, after any transform. Its `class_names` maps each column that
+            Hugging Face's `datasets` wrote as class labels to the list of their names.
         ngram: The `NGram`, with its patterns resolved, or None.
         batched_output: Whether elements are batches. `is_batched_reader` is the same.
         num_epochs: The passes in one iteration, or None if it is endless.
@@ -445,6 +457,8 @@ class Reader:
         decode_codecs: bool = False,
         ragged_fields: Sequence[str] = (),
         int96_unit: TimeUnit = "ns",
+        table_version: TableVersion | None = None,
+        split: str | None = None,
     ):
         if not is_batched_reader and (batch_size is not None or drop_final_batch or decode_codecs):
             raise TypeError(
@@ -481,7 +495,7 @@ class Reader:
             pool_type=reader_pool_type,
             workers_count=workers_count,
         )
-        listing = list_dataset(dataset_path, filesystem=pyarrow_filesystem)
+        listing = open_dataset(dataset_path, pyarrow_filesystem, table_version=table_version, split=split)
         self._open(listing, options, NullCache() if cache is None else cache)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -515,6 +529,11 @@ class Reader:
     def seed(self) -> int:
         """The seed that was given, or else the one that was drawn or loaded."""
         return self._runtime.clock.seed
+
+    @property
+    def table_version(self) -> int | None:
+        """The Delta version or the Iceberg snapshot id that is read; None if the data has none."""
+        return self.dataset.listing.table_version
 
     @property
     def current_epoch(self) -> int:

@@ -84,7 +84,7 @@ def make_parquet_dataset(
     a batch may span two, and `drop_final_batch` drops only the very last. The dataset owns its reader.
 
     Args:
-        url: A folder, a file, a glob or a list of them, as URLs or paths.
+        url: A folder, a file, a glob or a list of them, as URLs or paths. Or a table, as for `make_reader`.
         batch_size: The rows in each batch.
         schema_fields: The fields to read, as for `make_reader`. None reads all.
         label: A column, which makes each element `(features, label)`. A list of columns gives a dict of

@@ -15,7 +15,14 @@ ROOT = Path(__file__).parent.parent
 IS_LEGACY = importlib.util.find_spec("petastorm") is not None
 # These import PyTorch, which the legacy environment lacks.
 collect_ignore_glob = (
-    ["adapters/torch/*", "histories/*", "trainers/*", "*/test_torch.py", "*/test_virtual_shards.py"]
+    [
+        "adapters/torch/*",
+        "histories/*",
+        "tables/*",
+        "trainers/*",
+        "*/test_torch.py",
+        "*/test_virtual_shards.py",
+    ]
     if IS_LEGACY
     else []
 )

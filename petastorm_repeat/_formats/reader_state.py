@@ -26,7 +26,7 @@ from petastorm_repeat._order.state import State
 FORMAT = "petastorm_repeat.reader_state"
 VERSION = 2
 _CAPACITY = "shuffling_queue_capacity"
-_VIRTUAL = "virtual_shards"  # Described only where there are any.
+_VIRTUAL, _TABLE_VERSION = _OPTIONAL = ("virtual_shards", "table_version")  # Described only if there is one.
 _ITERATION = (
     "seed",
     "epoch",
@@ -67,8 +67,10 @@ def read_state(
             check_seal(values, _KEYS)
         values = portable({key: values[key] for key in _KEYS if key in values})
         values = _upgraded(values, capacity) if version == 1 else values
-        theirs = {name: values["order"][name] for name in ours if name != _VIRTUAL}
-        theirs[_VIRTUAL], ours[_VIRTUAL] = values["order"].get(_VIRTUAL), ours.get(_VIRTUAL)
+        theirs = {name: values["order"][name] for name in ours if name not in _OPTIONAL}
+        for name in _OPTIONAL:
+            theirs[name], ours[name] = values["order"].get(name), ours.get(name)
+    check_table_version(theirs[_TABLE_VERSION], ours[_TABLE_VERSION])
     if version == 1 and values[_CAPACITY]:
         theirs["shuffle_buffer_size"] = ours["shuffle_buffer_size"]
     if capacity is not None and values[_CAPACITY] not in (0, capacity):
@@ -91,10 +93,26 @@ def read_state(
         return replace(order, shard=shard).widened(integer(values[_CAPACITY])), state
 
 
+def check_table_version(saved: int | str | None, opened: int | str | None) -> None:
+    if saved is not None and opened is not None and saved != opened:
+        raise ValueError(
+            f"The state was saved at version {saved} of the table, but the reader is at version {opened}. "
+            f"Open it with table_version={saved}, or start at a whole epoch with set_epoch()."
+        )
+
+
 def virtual_shards_of(values: Any) -> int | None:
+    return _described_number(values, _VIRTUAL, 1)
+
+
+def table_version_of(values: Any) -> int | None:
+    return _described_number(values, _TABLE_VERSION, None)
+
+
+def _described_number(values: Any, name: str, least: int | None) -> int | None:
     """Of a state that has not been checked yet. None if it has none, or is no state."""
     with contextlib.suppress(KeyError, TypeError, ValueError):
-        return integer(portable(values["order"][_VIRTUAL]), 1)
+        return integer(portable(values["order"][name]), least)
     return None
 
 

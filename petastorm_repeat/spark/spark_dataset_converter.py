@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from petastorm_repeat._checks import one_of, optional_whole_number, whole_number
-from petastorm_repeat._sources.parquet import list_dataset, load_manifest
+from petastorm_repeat._sources.parquet import load_manifest
 from petastorm_repeat._sources.parquet.urls import file_url, parse_url
+from petastorm_repeat._sources.tables import Snapshot, TableObject, is_table_object, open_dataset
 from petastorm_repeat._spark import cache_folders
 from petastorm_repeat._spark.cached_frames import CachedDataFrameMeta, save_once, spark_codec
 from petastorm_repeat._spark.opening import log_unexpected_shard, wait_for_files
@@ -34,7 +35,7 @@ DEFAULT_ROW_GROUP_SIZE_BYTES = 32 * 1024 * 1024
 
 
 def make_spark_converter(
-    df: DataFrame | str | os.PathLike[str],
+    df: DataFrame | str | os.PathLike[str] | TableObject,
     parquet_row_group_size_bytes: int = DEFAULT_ROW_GROUP_SIZE_BYTES,
     compression_codec: str | None = None,
     dtype: Literal["float32", "float64"] | None = "float32",
@@ -47,8 +48,8 @@ def make_spark_converter(
     when this process exits.
 
     Args:
-        df: A DataFrame, classic or Spark Connect. Or the URL of a Parquet folder, which is read in place,
-            unconverted, and is never deleted.
+        df: A DataFrame, classic or Spark Connect. Or the URL of a Parquet folder, or a table as for
+            `make_reader`. Those are read in place and unconverted, as they are now, and are never deleted.
         parquet_row_group_size_bytes: The size of a row group.
         compression_codec: None, 'uncompressed', 'snappy', 'gzip', 'deflate', 'lz4' or 'zstd'.
         dtype: 'float32' or 'float64', for floats, arrays of floats and ML vectors; None keeps their types.
@@ -63,8 +64,12 @@ def make_spark_converter(
     one_of("dtype", dtype, ("float32", "float64", None))
     if isinstance(df, str | os.PathLike):
         return _converter_in_place(cache_folders.normalize_url(os.fspath(df)))
+    if is_table_object(df):
+        return _converter_in_place(df)
     if not hasattr(df, "sameSemantics"):
-        raise ValueError(f"df must be a Spark DataFrame or a Parquet folder's URL, but got a {type(df)}.")
+        raise ValueError(
+            f"df must be a Spark DataFrame or a Parquet folder's URL, or a table, but got a {type(df)}."
+        )
     saved = save_once(df, parent_cache_dir_url, group_bytes, codec, dtype)
     return SparkDatasetConverter(*saved, _owns_files=True)
 
@@ -85,14 +90,14 @@ class SparkDatasetConverter:
 
     Args:
         cache_dir_url: The folder that holds the files.
-        file_urls: The Parquet files to read.
+        file_urls: The Parquet files to read. For a table, it holds the table alone, pinned to its version.
         dataset_size: Their number of rows, which `len()` gives.
     """
 
     PARENT_CACHE_DIR_URL_CONF = cache_folders.PARENT_URL_SETTING
 
     def __init__(
-        self, cache_dir_url: str, file_urls: Sequence[str], dataset_size: int, *, _owns_files: bool = False
+        self, cache_dir_url: str, file_urls: Sequence[Any], dataset_size: int, *, _owns_files: bool = False
     ):
         self.cache_dir_url = cache_dir_url
         self.file_urls = file_urls
@@ -197,7 +202,8 @@ class _ReaderContext:
 
     def _enter(self, wrap: Callable[[Any], Any]) -> Any:
         urls = list(self.parquet_file_url_list)
-        wait_for_files(urls, self.petastorm_reader_kwargs)
+        if not any(map(is_table_object, urls)):
+            wait_for_files(urls, self.petastorm_reader_kwargs)
         with contextlib.ExitStack() as stack:
             self.reader = stack.enter_context(make_batch_reader(urls, **self.petastorm_reader_kwargs))
             batches = wrap(self.reader)
@@ -288,12 +294,15 @@ class TorchDatasetContextManager(_ReaderContext):
         )
 
 
-def _converter_in_place(url: str) -> SparkDatasetConverter:
-    listing = list_dataset(url)
+def _converter_in_place(url: Any) -> SparkDatasetConverter:
+    listing = open_dataset(url)
+    rows = int(load_manifest(listing).group_rows.sum())
+    if isinstance(listing, Snapshot):
+        return SparkDatasetConverter(str(listing.paths), [listing.origin], rows)
     parsed = parse_url(url)
     if listing.is_local:
         file_urls = [file_url(file.path) for file in listing.files]
     else:  # A store's paths may start with a bucket or a container, which the URL has in its host.
         start = max(len(listing.paths) - len(parsed.path.rstrip("/")), 0)
         file_urls = [f"{parsed.scheme}://{parsed.host}/{f.path[start:].lstrip('/')}" for f in listing.files]
-    return SparkDatasetConverter(url, file_urls, int(load_manifest(listing).group_rows.sum()))
+    return SparkDatasetConverter(url, file_urls, rows)

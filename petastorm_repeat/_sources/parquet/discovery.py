@@ -14,6 +14,7 @@ from petastorm_repeat._checks import warn_caller
 from petastorm_repeat._sources.parquet.access import Store
 from petastorm_repeat._sources.parquet.commits import MARKER, SINK_LOG, uncommitted
 from petastorm_repeat._sources.parquet.fsspec_stores import is_hidden_folder, relative_to
+from petastorm_repeat._sources.parquet.hugging_face import files_of_split
 from petastorm_repeat._sources.parquet.side_files import side_files
 from petastorm_repeat._sources.parquet.table_formats import (
     above_partitions,
@@ -37,7 +38,7 @@ class Found:
     entries: Sequence[pafs.FileInfo] = ()  # all that was listed, hidden files too
 
 
-def discover(store: Store, paths: Sequence[str]) -> list[Found]:
+def discover(store: Store, paths: Sequence[str], split: str | None = None) -> list[Found]:
     """One result for each path. A lone folder, the usual case, costs one listing and no other request."""
     store.forget_listings()
     infos = store.infos(paths) if len(paths) > 1 else [None]
@@ -47,6 +48,8 @@ def discover(store: Store, paths: Sequence[str]) -> list[Found]:
     ]
     folders = [each.folder for each in found if each.folder is not None]
     _refuse_enclosing_tables(store, folders)
+    if split is not None:
+        _keep_split(found, split)
     _leave_out_strays(
         store, [each for each in found if each.folder is not None], _records_above(store, folders)
     )
@@ -61,6 +64,17 @@ def files_in(store: Store, folder: str) -> Found | None:
         return None
     _refuse_enclosing_tables(store, [folder])
     return _sort_out(folder, entries)
+
+
+def _keep_split(found: Sequence[Found], split: str) -> None:
+    names = {
+        file.path: file.base_name if each.folder is None else relative_to(each.folder, file.path)
+        for each in found
+        for file in each.data
+    }
+    chosen = files_of_split(list(names.values()), split)
+    for each in found:
+        each.data = [file for file in each.data if names[file.path] in chosen]
 
 
 def _refuse_enclosing_tables(store: Store, folders: Sequence[str]) -> None:

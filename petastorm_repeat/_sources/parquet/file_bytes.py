@@ -6,6 +6,7 @@ import os
 from bisect import bisect_right
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
 import pyarrow as pa
 
@@ -25,14 +26,16 @@ class DataFile:
     relative_path: str
     size: int
     mtime_ns: int | None
-    partition: dict[str, str | None] = field(default_factory=dict, hash=False)  # unescaped folder text
+    # Unescaped folder text, or the values in a table's log.
+    partition: dict[str, Any] = field(default_factory=dict, hash=False)
+    after_change: ClassVar[str] = (
+        "after the dataset was listed. A dataset must not change while it is read: write new data to a new "
+        "folder, and make a new reader."
+    )
 
 
 def changed(file: DataFile, how: str) -> DataReadError:
-    return DataReadError(
-        f"{file.path} was {how} after the dataset was listed. A dataset must not change while it is read: "
-        "write new data to a new folder, and make a new reader."
-    )
+    return DataReadError(f"{file.path} was {how} {file.after_change}")
 
 
 def unreachable(place: str, error: Exception) -> DataReadError:
@@ -74,8 +77,8 @@ class LocalSource:
         now = os.stat(self._file.path)
         if now.st_size != self._file.size:
             raise changed(self._file, f"changed from {self._file.size} to {now.st_size} bytes")
-        # pyarrow's listing has whole seconds on some systems.
-        if self._file.mtime_ns not in (now.st_mtime_ns, now.st_mtime_ns // 10**9 * 10**9):
+        # pyarrow's listing has whole seconds on some systems, and a table's log has no time to trust.
+        if self._file.mtime_ns not in (None, now.st_mtime_ns, now.st_mtime_ns // 10**9 * 10**9):
             raise changed(self._file, "rewritten")
 
     def close(self) -> None:

@@ -24,7 +24,7 @@ from petastorm_repeat._sources.parquet.listing import Listing
 from petastorm_repeat._sources.parquet.manifest import Manifest
 from petastorm_repeat._sources.parquet.partitions import PARTITION_MARK
 from petastorm_repeat._sources.parquet.schemas import conform
-from petastorm_repeat._sources.parquet.statistics import judge
+from petastorm_repeat._sources.parquet.statistics import judge, judge_bounds
 
 _OPERATORS = ("==", *COMPARISONS, "in", "not in")
 
@@ -56,10 +56,8 @@ class Filters:
                 _check(leaf, arrow_schema)
 
     def keeps_file(self, listing: Listing, file: DataFile) -> bool:
-        """False if the file's folders show that none of its rows passes."""
-        return (
-            logic.verdict(self._test, lambda leaf: self._pruner.by_folders(leaf, listing, file)) is not False
-        )
+        """False if the file's folders, or a table's log, show that none of its rows passes."""
+        return logic.verdict(self._test, lambda leaf: self._pruner.by_log(leaf, listing, file)) is not False
 
     def verdict(self, manifest: Manifest, group: int) -> bool | None:
         """True if every row of the group passes, False if none does, None if it must be read to know."""
@@ -130,6 +128,15 @@ class _Pruner:
             row = pa.table({name: pa.repeat(value, 1) for name, value in values.items()} or {"": [None]})
             self._known[key] = bool(_passes(leaf, row)[0])
         return self._known[key]
+
+    def by_log(self, leaf: Condition | Computed, listing: Listing, file: DataFile) -> bool | None:
+        known = self.by_folders(leaf, listing, file)
+        if known is not None or isinstance(leaf, Computed):
+            return known
+        bounds = listing.bounds(file, leaf.column)
+        if bounds is None or leaf.parses_text(bounds.values.type):
+            return None
+        return judge_bounds(leaf, bounds, pa.types.is_floating(bounds.values.type))
 
     def by_footer(self, leaf: Condition | Computed, manifest: Manifest, group: int) -> bool | None:
         number = int(manifest.group_file[group])

@@ -27,6 +27,7 @@ from petastorm_repeat._sources.parquet.sidecar import (
     counts_in_summary,
     read_sidecar,
 )
+from petastorm_repeat._sources.parquet.statistics import Bounds
 from petastorm_repeat._sources.parquet.table_formats import above_partitions
 from petastorm_repeat._sources.parquet.urls import resolve_all
 from petastorm_repeat.errors import DataReadError, PetastormMetadataError
@@ -48,6 +49,7 @@ class Listing:
     # Folders of these names are no partitions, since the files hold the column with other values.
     stored_columns: Mapping[str, pa.Field] = field(default_factory=dict)
     int96_unit: str = "ns"
+    table_version: int | None = None
 
     @property
     def filesystem(self) -> pafs.FileSystem:
@@ -81,6 +83,13 @@ class Listing:
 
     def partition_scalar(self, file: DataFile, name: str) -> pa.Scalar:
         return self._partition_scalars[name][file.partition.get(name)]
+
+    def bounds(self, file: DataFile, name: str) -> Bounds | None:
+        """What is known of a column's values before the file is opened. Only a table's log knows any."""
+        return None
+
+    def with_int96_unit(self, unit: str) -> Listing:
+        return self if unit == self.int96_unit else replace(self, int96_unit=unit)
 
     def typed_by(self, types: Mapping[str, pa.DataType]) -> Listing:
         """This listing, with the types that files give to partition columns. The first to be given stays."""
@@ -149,6 +158,7 @@ def list_dataset(
     filesystem: Any = None,
     storage_options: Mapping[str, Any] | None = None,
     hdfs_driver: str = "libhdfs3",
+    split: str | None = None,
 ) -> Listing:
     """List a folder, a file or a glob in order of path, or a list of them in the order given."""
     is_list = isinstance(url_or_urls, Sequence) and not isinstance(url_or_urls, str | bytes)
@@ -156,7 +166,7 @@ def list_dataset(
     found_filesystem, paths = resolve_all(urls, filesystem=filesystem, storage_options=storage_options)
     store = Store(found_filesystem)
     try:
-        found = discover(store, paths)
+        found = discover(store, paths, split)
     except OSError as error:
         if isinstance(error, FileNotFoundError | DataReadError):
             raise
@@ -167,7 +177,8 @@ def list_dataset(
 
     folder = found[0].folder if len(found) == 1 else None
     if folder is None:
-        folder = _common_folder(each.folder or posixpath.dirname(each.data[0].path) for each in found)
+        kept = (each for each in found if each.folder or each.data)  # A split may have left a file out.
+        folder = _common_folder(each.folder or posixpath.dirname(each.data[0].path) for each in kept)
         folder = above_partitions(folder) if is_list else folder
     parts = [_list_part(store, each, path, folder) for each, path in zip(found, paths, strict=True)]
     if len(parts) == 1 and parts[0].files:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from functools import cached_property
+from functools import cached_property, singledispatch
 from itertools import chain
 from typing import Any, TypeAlias
 
@@ -31,11 +31,12 @@ from petastorm_repeat.errors import DataReadError
 _Loaded: TypeAlias = tuple[Footer, pq.FileMetaData]
 
 
+@singledispatch
 def load_manifest(listing: Listing, files: Sequence[DataFile] | None = None) -> Manifest:
     """Read the footers of `files` (by default all), each once. With no files, the first gives the schema."""
     files = listing.files if files is None else tuple(files)
     opened = files or listing.files[:1]
-    loaded = _for_each_footer(listing, opened, read_footer)
+    loaded = for_each_footer(listing, opened, read_footer)
     schema = unify(_with_rows(opened, loaded))
     return Manifest(_corrected(listing, opened, loaded, schema), files, schema, loaded[: len(files)])
 
@@ -48,7 +49,7 @@ def stored_columns_of(listing: Listing, files: Sequence[DataFile]) -> Iterable[p
             return read_footer(*arguments)
         return None
 
-    found = zip(files, _for_each_footer(listing, files, attempt), strict=True)
+    found = zip(files, for_each_footer(listing, files, attempt), strict=True)
     sound = {file: loaded for file, loaded in found if loaded is not None}
     if not sound:
         return listing.stored_columns.values()
@@ -56,7 +57,7 @@ def stored_columns_of(listing: Listing, files: Sequence[DataFile]) -> Iterable[p
     return _corrected(listing, opened, loaded, unify(_with_rows(opened, loaded))).stored_columns.values()
 
 
-def _for_each_footer(listing: Listing, files: Sequence[DataFile], read: Callable[..., Any]) -> list[Any]:
+def for_each_footer(listing: Listing, files: Sequence[DataFile], read: Callable[..., Any]) -> list[Any]:
     layouts = Layouts(listing.int96_unit)
     each = in_parallel_if_waiting if listing.is_local else in_parallel
     return each(lambda file: read(listing.store, file, layouts), files, listing.store.threads)
@@ -138,6 +139,10 @@ class Manifest:
     def describe(self, group: int) -> str:
         return f"row group {self.group_index[group]} of {self.files[self.group_file[group]].path}"
 
+    def stored_positions(self, group: int, rows: np.ndarray) -> np.ndarray:
+        """Where these rows of what `read` gives stand in the stored group."""
+        return rows
+
     def cache_key(self, group: int, columns: Sequence[str]) -> str:
         file, footer = self.files[self.group_file[group]], self._footers[self.group_file[group]]
         types = [(field.name, str(field.type)) for field in self._projection(group, columns).schema]
@@ -214,8 +219,11 @@ class Manifest:
         self._metadata = {}
         self.listing.store.release()
 
+    def _layout_to_read(self, group: int, columns: Sequence[str]) -> Layout:
+        return self._footers[self.group_file[group]].layout
+
     def _projection(self, group: int, columns: Sequence[str]) -> Projection:
-        key = (self._footers[self.group_file[group]].layout, tuple(columns))
+        key = (self._layout_to_read(group, columns), tuple(columns))
         if key not in self._projections:
             if unknown := [name for name in columns if self.arrow_schema.get_field_index(name) < 0]:
                 raise ValueError(

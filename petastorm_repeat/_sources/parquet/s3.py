@@ -10,6 +10,8 @@ from typing import Any
 
 import pyarrow.fs as pafs
 
+from petastorm_repeat._sources.parquet.fsspec_stores import fsspec_behind, protocols
+
 S3_SCHEMES = ("s3", "s3a", "s3n")
 
 _ARROW_OPTIONS = (
@@ -55,6 +57,16 @@ def s3_filesystem(bucket: str, options: Mapping[str, Any]) -> Any:
     import fsspec
 
     return fsspec.filesystem("s3", **options)
+
+
+def s3_settings(filesystem: Any) -> dict[str, Any] | None:
+    """The endpoint and keys of either client, by pyarrow's names. None for any other file system."""
+    if isinstance(filesystem, pafs.S3FileSystem):
+        return filesystem.__reduce__()[1][0]  # Nothing else shows them.
+    if (wrapped := fsspec_behind(filesystem)) is None or "s3" not in protocols(wrapped):
+        return None
+    flat = _flatten(wrapped.storage_options)
+    return {_ARROW_NAMES[name]: value for name, value in flat.items() if name in _ARROW_NAMES}
 
 
 def _fsspec_settings() -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -42,8 +42,7 @@ def select_groups(listing: Listing, options: ReaderOptions) -> Selection:
         "rowgroup_selector", options.rowgroup_selector, RowGroupSelectorBase, "see the selectors module"
     )
     filters = Filters(options.filters) if options.has_filters else None
-    if listing.int96_unit != options.int96_unit:
-        listing = replace(listing, int96_unit=options.int96_unit)
+    listing = listing.with_int96_unit(options.int96_unit)
     deciding = {
         *(filters.columns if filters else ()),
         *(options.predicate.get_fields() if options.predicate else ()),

@@ -91,6 +91,7 @@ class ParquetSource(Source):
         where, rows = self._manifest.describe(first), stored_rows - self._first_row[first]
         if others:
             return f"rows of {where}, and of {len(others)} other row groups"
+        rows = self._manifest.stored_positions(first, rows)
         return (
             f"row {rows[0]} of {where}" if len(rows) == 1 else f"rows {rows.min()} to {rows.max()} of {where}"
         )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import re
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -25,6 +26,11 @@ _STORED_AS_THEY_ARE = (
     pa.types.is_boolean,
     pa.types.is_date32,
 )
+
+
+class Bounds(NamedTuple):
+    values: pa.Array  # Two, between which all others lie but for NaN.
+    may_have_nulls: bool
 
 
 def judge(
@@ -49,12 +55,15 @@ def judge(
     bounds = _bounds(known, stored, delivered)
     if bounds is None:
         return None
-    outcomes = _outcomes_between(condition, bounds)
-    if nulls != 0:
+    return judge_bounds(condition, Bounds(bounds, nulls != 0), pa.types.is_floating(stored))
+
+
+def judge_bounds(condition: Condition, bounds: Bounds, may_have_nan: bool) -> bool | None:
+    outcomes = _outcomes_between(condition, bounds.values)
+    if bounds.may_have_nulls:
         outcomes.add(condition.passes_null)
-    if pa.types.is_floating(stored):
-        # The bounds leave NaN out, and nothing says whether there is one.
-        outcomes.add(bool(condition.passes(pa.array([math.nan], delivered))[0]))
+    if may_have_nan:
+        outcomes.add(bool(condition.passes(pa.array([math.nan], bounds.values.type))[0]))
     return outcomes.pop() if len(outcomes) == 1 else None
 
 

@@ -1,4 +1,4 @@
-"""Folders of table formats, which keep deleted and replaced rows on disk, are refused."""
+"""Folders of table formats keep deleted and replaced rows on disk, so they are refused as plain Parquet."""
 
 from __future__ import annotations
 
@@ -17,10 +17,13 @@ _LOG = re.compile(
     r"(?:^|/)(?:(_delta_log|\.hoodie)(?:/|$)"
     r"|metadata/(?:v\d+|\d+-[^/]+)(?:\.gz)?\.metadata\.json(?:\.gz)?$)"
 )
-_CURRENT_FILES = {
-    "Delta Lake": "deltalake.DeltaTable(path).file_uris()",
-    "Iceberg": "[task.file.file_path for task in table.scan().plan_files()] with pyiceberg",
-    "Hudi": "spark.read.format('hudi').load(path).inputFiles()",
+HOW_TO_READ = {
+    "Delta Lake": "Give a reader the table's own folder or a DeltaTable, and choose rows with filters.",
+    "Iceberg": "Give a reader a pyiceberg Table, a scan of it, or its current file metadata/*.metadata.json.",
+    "Hudi": (
+        "Pass the list of its current files instead: spark.read.format('hudi').load(path).inputFiles(). If "
+        "the table has log files or renamed columns, export it to plain Parquet first."
+    ),
 }
 
 
@@ -51,11 +54,17 @@ def refuse_enclosing_table(store: Store, top: str, is_partition: bool) -> None:
             for log, kind in zip(logs, _LOG_FOLDERS.values(), strict=True):
                 if log.type == pafs.FileType.Directory:
                     raise _refusal(top, kind)
-        parent, name = posixpath.split(top)
-        if name == "data" and parent:
-            entries = store.entries(posixpath.join(parent, "metadata"), recursive=False) or []
-            if any(_LOG.search(f"metadata/{entry.base_name}") for entry in entries):
-                raise _refusal(parent, "Iceberg")
+        if iceberg_metadata_beside(store, top):
+            raise _refusal(posixpath.dirname(top), "Iceberg")
+
+
+def iceberg_metadata_beside(store: Store, folder: str) -> list[pafs.FileInfo]:
+    """The metadata files of the table, if this is the `data` folder of one."""
+    parent, name = posixpath.split(folder)
+    if name != "data" or not parent:
+        return []
+    entries = store.entries(posixpath.join(parent, "metadata"), recursive=False) or []
+    return [entry for entry in entries if _LOG.search(f"metadata/{entry.base_name}")]
 
 
 def above_partitions(folder: str) -> str:
@@ -67,7 +76,5 @@ def above_partitions(folder: str) -> str:
 def _refusal(table: str, kind: str) -> ValueError:
     return ValueError(
         f"{table} is a table in {kind} format. Its folder keeps files that are no longer part of the table, "
-        "so reading it as plain Parquet would deliver deleted and outdated rows. Pass the list of its "
-        f"current files instead: {_CURRENT_FILES[kind]}. If the table has row-level deletes, log files or "
-        "renamed columns, export it to plain Parquet first."
+        "so reading it as plain Parquet would deliver deleted and outdated rows. " + HOW_TO_READ[kind]
     )

@@ -11,6 +11,7 @@ import pyarrow.fs as pafs
 import pyarrow.parquet as pq
 import pytest
 
+from petastorm_repeat import make_reader
 from petastorm_repeat._sources.parquet import list_dataset, resolve, retries
 from petastorm_repeat._spark.opening import wait_for_files
 from petastorm_repeat.errors import DataReadError
@@ -194,3 +195,13 @@ def test_spellings_of_an_azure_container(store, root, monkeypatch):
     assert ids_in(f"{root}/t", filesystem=filesystem.handler.fs) == [1, 2]
     monkeypatch.setitem(fsspec.config.conf, "abfs", store.storage_options())
     assert make_spark_converter(f"{root}/t").file_urls == [f"{root}/t/k={n}/a.parquet" for n in (1, 2)]
+
+
+@pytest.mark.parametrize("store", ["hub"], indirect=True)
+def test_a_split_of_a_repository_on_the_hub(store):
+    for number, name in enumerate(["train-00000-of-00002", "train-00001-of-00002", "test-00000-of-00001"]):
+        store.put(f"data/{name}.parquet", parquet({"id": [number]}))
+    store.put("README.md", b"A card.")
+    with make_reader(store.url, split="train", **store.options) as reader:
+        assert sorted(row.id for row in reader) == [0, 1]
+    assert not any("/resolve/main/data/test" in request for request in store.take_traffic()[0])

@@ -194,10 +194,10 @@ def test_uneven_partition_levels_give_nulls(tmp_path):
 @pytest.mark.parametrize(
     ("log", "remedy"),
     [
-        ("_delta_log/00000000000000000000.json", "Delta Lake.*file_uris"),
+        ("_delta_log/00000000000000000000.json", "Delta Lake.*DeltaTable"),
         (".hoodie/hoodie.properties", "Hudi.*inputFiles"),
-        ("metadata/v1.metadata.json", "Iceberg.*plan_files"),
-        ("metadata/00001-3dd7ff4a-a81f.metadata.json", "Iceberg.*plan_files"),
+        ("metadata/v1.metadata.json", "Iceberg.*pyiceberg Table"),
+        ("metadata/00001-3dd7ff4a-a81f.metadata.json", "Iceberg.*pyiceberg Table"),
     ],
 )
 def test_tables_are_refused_but_their_file_lists_are_read(tmp_path, log, remedy):

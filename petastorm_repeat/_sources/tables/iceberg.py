@@ -1,0 +1,204 @@
+"""A snapshot from an Iceberg table's manifests, which pyiceberg reads."""
+
+from __future__ import annotations
+
+import datetime
+import uuid
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyiceberg.conversions import from_bytes
+from pyiceberg.expressions import AlwaysTrue
+from pyiceberg.expressions.visitors import bind
+from pyiceberg.io.pyarrow import _read_deletes, expression_to_pyarrow, schema_to_pyarrow
+from pyiceberg.manifest import DataFileContent, FileFormat
+from pyiceberg.schema import Schema
+from pyiceberg.table import DataScan, FileScanTask, Table
+from pyiceberg.transforms import IdentityTransform
+
+from petastorm_repeat._sources.parquet.access import Store
+from petastorm_repeat._sources.parquet.file_bytes import in_words
+from petastorm_repeat._sources.parquet.retries import in_parallel
+from petastorm_repeat._sources.tables.columns import FIELD_ID, Column, delivered_field, inner_fields
+from petastorm_repeat._sources.tables.iceberg_stores import located, scan_of_file
+from petastorm_repeat._sources.tables.narrowing import narrowed
+from petastorm_repeat._sources.tables.snapshot import NONE_DELETED, VACUUMED, Snapshot, Statistics, TableFile
+from petastorm_repeat.errors import DataReadError
+
+_EQUALITY = "equality deletes"
+
+
+def open_table(
+    table: Any,
+    version: int | datetime.datetime | None,
+    filesystem: Any,
+    storage_options: Mapping[str, Any] | None,
+) -> Snapshot:
+    """`table` is a Table, a scan, or the URL of a metadata file on `filesystem`."""
+    try:
+        scan = _scan(table, filesystem)
+        if version is not None:
+            scan = scan.update(snapshot_id=_snapshot_id(scan, version))
+        tasks = _tasks(scan)
+        store, files = _files(scan, tasks, filesystem, storage_options)
+    except FileNotFoundError as error:
+        raise DataReadError(
+            f"A file of the Iceberg table is missing: {in_words(error)}. If the table was moved, pass a "
+            f"Table whose FileIO maps the old paths. {VACUUMED}"
+        ) from error
+    if scan.row_filter != AlwaysTrue():
+        schema = scan.table_metadata.schema()  # pyiceberg reads a filter by the latest names.
+        test = expression_to_pyarrow(bind(schema, scan.row_filter, scan.case_sensitive), schema)
+        files = narrowed(_snapshot(scan, schema, tasks, store, files), test)
+    return _snapshot(scan, scan.projection(), tasks, store, files)
+
+
+def misreads_as_files(url: str, filesystem: Any) -> bool:
+    scan = scan_of_file(url, filesystem)
+    snapshot, schema = scan.snapshot(), scan.projection()
+    if snapshot and snapshot.summary and int(snapshot.summary.get("total-delete-files") or 0):
+        return True
+    ever = {
+        (each, old.find_column_name(each)) for old in scan.table_metadata.schemas for each in old.field_ids
+    }
+    return any(
+        name != schema.find_column_name(each) or schema.find_field(each).initial_default is not None
+        for each, name in ever
+    )
+
+
+def _scan(table: Any, filesystem: Any) -> DataScan:
+    if isinstance(table, str):
+        return scan_of_file(table, filesystem)
+    scan = table.scan() if isinstance(table, Table) else table
+    if not isinstance(scan, DataScan) or scan.limit is not None:
+        raise ValueError(
+            f"Of pyiceberg's objects, a reader takes a Table, or a table.scan() with no limit, but got "
+            f"{table!r:.100}. To read fewer rows, give the scan a row_filter."
+        )
+    return scan
+
+
+def _snapshot_id(scan: DataScan, version: int | datetime.datetime) -> int:
+    metadata, number = scan.table_metadata, version
+    if isinstance(version, datetime.datetime):
+        earlier = [each for each in metadata.snapshot_log if each.timestamp_ms / 1000 <= version.timestamp()]
+        number = earlier[-1].snapshot_id if earlier else version
+    if not isinstance(number, int) or metadata.snapshot_by_id(number) is None:
+        raise ValueError(
+            f"The Iceberg table {metadata.location} has no snapshot for table_version={version}; its latest "
+            f"are {[each.snapshot_id for each in metadata.snapshots[-3:]]}. {VACUUMED}"
+        )
+    return number
+
+
+def _tasks(scan: DataScan) -> list[FileScanTask]:
+    def refusal(what: str) -> ValueError:
+        return ValueError(
+            f"The Iceberg table {scan.table_metadata.location} has {what}, which cannot be read. Compact it "
+            "into Parquet files first, as Spark's rewrite_data_files does."
+        )
+
+    try:
+        tasks = sorted(scan.plan_files(), key=lambda task: task.file.file_path)
+    except (ValueError, NotImplementedError) as error:
+        if _EQUALITY in str(error):
+            raise refusal(_EQUALITY) from error
+        raise
+    for file in (file for task in tasks for file in (task.file, *task.delete_files)):
+        if file.content == DataFileContent.EQUALITY_DELETES:
+            raise refusal(_EQUALITY)
+        if file.file_format not in (FileFormat.PARQUET, FileFormat.PUFFIN):
+            raise refusal(f"{FileFormat(file.file_format).name} files, such as {file.file_path}")
+    return tasks
+
+
+def _files(
+    scan: DataScan, tasks: Sequence[FileScanTask], filesystem: Any, storage_options: Mapping[str, Any] | None
+) -> tuple[Store, list[TableFile]]:
+    store, paths = located(scan, [task.file.file_path for task in tasks], filesystem, storage_options)
+    deletes = list({file for task in tasks for file in task.delete_files})
+    read = in_parallel(lambda file: _read_deletes(scan.io, file), deletes, store.threads)
+    positions, files = dict(zip(deletes, read, strict=True)), []
+    for number, (task, path) in enumerate(zip(tasks, paths, strict=True)):
+        url, size = task.file.file_path, task.file.file_size_in_bytes
+        parts = [np.asarray(positions[each].get(url, ()), np.int64) for each in task.delete_files]
+        name = url.removeprefix(scan.table_metadata.location).lstrip("/")
+        deleted = np.unique(np.concatenate([NONE_DELETED, *parts]))
+        files.append(TableFile(path, name, size, None, {}, number, deleted))
+    return store, files
+
+
+def _snapshot(
+    scan: DataScan, schema: Schema, tasks: Sequence[FileScanTask], store: Store, files: Sequence[TableFile]
+) -> Snapshot:
+    metadata, current = scan.table_metadata, scan.snapshot()
+    specs, names = metadata.specs(), {each.field_id: each.name for each in schema.fields}
+    stored_names = _mapped_names(metadata.name_mapping() or ())
+    columns = {each.name: _column(each, schema, stored_names) for each in schema_to_pyarrow(schema)}
+
+    def partition(file: Any) -> dict[str, Any]:
+        return {
+            names[each.source_id]: _plain(file.partition[place])
+            for place, each in enumerate(specs[file.spec_id].fields)
+            if isinstance(each.transform, IdentityTransform) and each.source_id in names
+        }
+
+    pairs = zip(files, tasks, strict=True)
+    return Snapshot(
+        store=store,
+        paths=metadata.location,
+        files=tuple(replace(file, partition=partition(task.file)) for file, task in pairs),
+        table_version=None if current is None else current.snapshot_id,
+        columns=columns,
+        statistics={
+            each.name: _statistics(tasks, each, kind)
+            for each in schema.fields
+            if _has_bounds(kind := columns[each.name].field.type)
+        },
+        origin=scan.update(catalog=None),  # A catalog holds connections.
+    )
+
+
+def _column(stored: pa.Field, schema: Schema, stored_names: Mapping[int, tuple[str, ...]]) -> Column:
+    number = int(stored.metadata[FIELD_ID])
+    return Column(
+        delivered_field(stored),
+        tuple(_column(part, schema, stored_names) for part in inner_fields(stored.type)),
+        number,
+        stored_names.get(number, ()),
+        default=_plain(schema.find_field(number).initial_default),
+    )
+
+
+def _mapped_names(mapping: Any) -> dict[int, tuple[str, ...]]:
+    """By field id, the names in files that were added to the table as they were."""
+    names = {}
+    for each in mapping:
+        names |= {each.field_id: tuple(each.names), **_mapped_names(each.fields)}
+    return names
+
+
+def _has_bounds(kind: pa.DataType) -> bool:
+    return (pa.types.is_primitive(kind) and kind != pa.null()) or kind == pa.large_string()
+
+
+def _statistics(tasks: Sequence[FileScanTask], column: Any, kind: pa.DataType) -> Statistics:
+    def each_file(name: str) -> list[Any]:
+        return [(getattr(task.file, name) or {}).get(column.field_id) for task in tasks]
+
+    def value(data: bytes | None) -> Any:
+        was_a_date = data is not None and pa.types.is_timestamp(kind) and len(data) != 8
+        return None if data is None or was_a_date else from_bytes(column.field_type, data)
+
+    least, greatest = (
+        pa.array(map(value, each_file(name)), kind) for name in ("lower_bounds", "upper_bounds")
+    )
+    return Statistics(least, greatest, pa.array(each_file("null_value_counts"), pa.int64()))
+
+
+def _plain(value: Any) -> Any:
+    return value.bytes if isinstance(value, uuid.UUID) else value

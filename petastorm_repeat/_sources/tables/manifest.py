@@ -1,0 +1,158 @@
+"""A snapshot's row groups: their live rows alone, with the table's names and types."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+
+from petastorm_repeat._sources.parquet import Manifest, load_manifest
+from petastorm_repeat._sources.parquet.footer import Layout, read_footer
+from petastorm_repeat._sources.parquet.groups import Projection
+from petastorm_repeat._sources.parquet.manifest import for_each_footer
+from petastorm_repeat._sources.tables.columns import FIELD_ID
+from petastorm_repeat._sources.tables.snapshot import Snapshot, TableFile
+from petastorm_repeat.errors import DataReadError
+
+
+class TableManifest(Manifest):
+    listing: Snapshot
+    files: tuple[TableFile, ...]
+
+    def __init__(self, snapshot: Snapshot, files: Sequence[TableFile] | None = None):
+        files = snapshot.files if files is None else tuple(files)
+        loaded = for_each_footer(snapshot, files, read_footer)
+        super().__init__(snapshot, files, pa.schema([]), loaded)
+        self.arrow_schema = pa.schema(column.field for column in snapshot.columns.values())
+        layouts = {footer.layout: file for file, (footer, _) in zip(files, loaded, strict=True)}
+        self._stored_names = {layout: self._match(layout, file) for layout, file in layouts.items()}
+        self._renamed = {layout: self._rename(layout) for layout in layouts}
+        self._stored_rows = self.group_rows
+        self._deleted = [
+            positions
+            for file, (footer, _) in zip(files, loaded, strict=True)
+            for positions in _deleted_by_group(file, footer.group_rows)
+        ]
+        self.group_rows = self._stored_rows - np.fromiter(map(len, self._deleted), np.int64)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for file, footer in zip(self.files, self._footers, strict=True):
+            digest.update(footer.digest + file.relative_path.encode() + file.deleted.astype("<i8").tobytes())
+        return digest.hexdigest()[:32]
+
+    def stored_positions(self, group: int, rows: np.ndarray) -> np.ndarray:
+        return np.delete(np.arange(self._stored_rows[group]), self._deleted[group])[rows]
+
+    def cache_key(self, group: int, columns: Sequence[str]) -> str:
+        """It leaves the version out, so that an entry outlives commits that do not touch its rows."""
+        meaning = [self.files[self.group_file[group]].partition, *map(self.listing.columns.get, columns)]
+        identity = ascii((super().cache_key(group, columns), meaning))
+        return hashlib.sha256(identity.encode() + self._deleted[group].tobytes()).hexdigest()
+
+    def stream(self, group: int, columns: Sequence[str], batch_rows: int) -> Iterator[pa.Table]:
+        """Here `batch_rows` is the tables' mean length, so that a group of few live rows takes few steps."""
+        stored_rows = batch_rows * int(self._stored_rows[group]) // max(int(self.group_rows[group]), 1)
+        return super().stream(group, columns, max(stored_rows, 1))
+
+    def layout(self, file_number: int) -> Layout:
+        """By the table's names. What the log gives for a column that the file lacks may not be null."""
+        layout, given = self._renamed[self._footers[file_number].layout], self.files[file_number].partition
+        unstored = [
+            column.field
+            for name, column in self.listing.columns.items()
+            if name not in (*layout.leaves_of, *self._partition_names)
+            and given.get(name, column.default) is not None
+        ]
+        return layout.with_unstored(unstored) if unstored else layout
+
+    def lost_indexes(self) -> dict[str, str]:
+        return {}
+
+    def _match(self, layout: Layout, file: TableFile) -> dict[str, str]:
+        """For each column that is read from files of this layout, its name there."""
+        stored = [field for field in layout.schema if layout.leaves_of[field.name]]
+        columns = self.listing.columns
+        if not any(each.stored_names for each in columns.values()) and not any(
+            FIELD_ID in (field.metadata or {}) for field in stored
+        ):
+            raise DataReadError(
+                f"{file.path} has no field ids, and the table has no name mapping, so its columns are "
+                "unknown. Set the table's property schema.name-mapping.default."
+            )
+        places = {name: each.place_among(stored) for name, each in columns.items()}
+        return {
+            name: stored[place].name
+            for name, place in places.items()
+            if place is not None and name not in self._partition_names
+        }
+
+    def _rename(self, layout: Layout) -> Layout:
+        names = self._stored_names[layout]
+        return replace(
+            layout,
+            schema=pa.schema(layout.schema.field(old).with_name(new) for new, old in names.items()),
+            leaves_of={new: layout.leaves_of[old] for new, old in names.items()},
+        )
+
+    def _layout_to_read(self, group: int, columns: Sequence[str]) -> Layout:
+        layout = self._footers[self.group_file[group]].layout
+        for name in columns:
+            if reason := layout.unreadable.get(self._stored_names[layout].get(name, "")):
+                raise DataReadError(
+                    f"Cannot read {self.describe(group)}: {reason}. Leave {name!r} out with schema_fields."
+                )
+        return self._renamed[layout]
+
+    def _complete(
+        self, group: int, projection: Projection, table: pa.Table | None, rows: int, start: int = 0
+    ) -> pa.Table:
+        if not projection.schema.names:
+            return super()._complete(group, projection, None, rows)
+        number, stored = self.group_file[group], {}
+        if table is not None:
+            names = self._stored_names[self._footers[number].layout]
+            table = _without(table, self._deleted[group], start)
+            stored, rows = {name: table[names[name]] for name in projection.leaves_of}, table.num_rows
+        columns = []
+        for name in projection.schema.names:
+            column = self.listing.columns[name]
+            if name in stored:
+                columns.append(
+                    pa.chunked_array(map(column.converted, stored[name].chunks), column.field.type)
+                )
+            else:
+                columns.append(column.repeated(self.files[number].partition.get(name, column.default), rows))
+        table = pa.Table.from_arrays(columns, schema=projection.schema)
+        self._warn_of_old_calendar(group, projection, table)
+        return table
+
+
+load_manifest.register(Snapshot, TableManifest)
+
+
+def _deleted_by_group(file: TableFile, group_rows: Sequence[int]) -> list[np.ndarray]:
+    """Each group's deleted positions, counted from its own first row."""
+    edges = np.cumsum([0, *group_rows])
+    cuts = np.searchsorted(file.deleted, edges)
+    if cuts[-1] - cuts[0] != len(file.deleted):
+        raise DataReadError(
+            f"The table deletes rows {file.deleted[0]} to {file.deleted[-1]} of {file.path}, which has "
+            f"{edges[-1]} rows. The table is damaged: restore it, or open another table_version."
+        )
+    return [file.deleted[cuts[group] : cuts[group + 1]] - edges[group] for group in range(len(group_rows))]
+
+
+def _without(table: pa.Table, deleted: np.ndarray, start: int) -> pa.Table:
+    """`start` is the position of the table's first row."""
+    first, stop = np.searchsorted(deleted, [start, start + table.num_rows])
+    if first == stop:
+        return table
+    is_live = np.ones(table.num_rows, bool)
+    is_live[deleted[first:stop] - start] = False
+    return table.filter(is_live)

@@ -1,0 +1,89 @@
+"""Tells a table from plain Parquet, and opens either."""
+
+from __future__ import annotations
+
+import datetime
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol, TypeAlias
+
+from petastorm_repeat._checks import optional_whole_number
+from petastorm_repeat._sources.parquet import Listing, list_dataset
+from petastorm_repeat._sources.parquet.access import Store
+from petastorm_repeat._sources.parquet.hugging_face import warn_of_splits
+from petastorm_repeat._sources.parquet.urls import resolve_all
+from petastorm_repeat._sources.tables import manifest  # noqa: F401  It teaches load_manifest about snapshots.
+from petastorm_repeat._sources.tables.file_lists import has_delta_log, warn_if_inside_table
+from petastorm_repeat._sources.tables.libraries import DELTA, ICEBERG, module_for
+
+
+class _Table(Protocol):
+    def history(self) -> Any: ...
+
+
+class _Scan(Protocol):
+    def plan_files(self) -> Any: ...
+
+
+TableObject: TypeAlias = _Table | _Scan
+TableVersion: TypeAlias = int | datetime.datetime
+
+
+def open_dataset(
+    location: Any,
+    filesystem: Any = None,
+    storage_options: Mapping[str, Any] | None = None,
+    *,
+    table_version: TableVersion | None = None,
+    split: str | None = None,
+) -> Listing:
+    """A table's snapshot, or else the listing of plain Parquet."""
+    version = _checked_version(table_version)
+    is_list = isinstance(location, Sequence) and not isinstance(location, str | bytes)
+    urls = list(location) if is_list else [location]
+    kind = _kind_of_object(urls[0]) if len(urls) == 1 else None
+    if kind is None:
+        filesystem, paths = resolve_all(urls, filesystem=filesystem, storage_options=storage_options)
+        urls = list(map(os.fspath, urls))
+        kind = _kind_at(Store(filesystem), paths[0]) if len(paths) == 1 else None
+    if kind is not None:
+        if split is not None:
+            raise ValueError(f"A table has no splits, but got split={split!r}. Choose rows with filters.")
+        return module_for(kind).open_table(urls[0], version, filesystem, storage_options)
+    listing = list_dataset(location, filesystem=filesystem, split=split)
+    if version is not None:
+        raise ValueError(
+            f"table_version={version} needs a Delta or Iceberg table, but {urls[0]} is plain Parquet. "
+            "Leave it out."
+        )
+    if listing.root is None:
+        warn_if_inside_table(listing, urls[0])
+    elif split is None:
+        warn_of_splits(listing.root, (file.relative_path for file in listing.files))
+    return listing
+
+
+def is_table_object(value: Any) -> bool:
+    return _kind_of_object(value) is not None
+
+
+def _kind_of_object(value: Any) -> str | None:
+    """By the modules of its classes, so that nothing is imported."""
+    for kind in type(value).__mro__:
+        if kind.__module__ in ("deltalake.table", f"{__package__}.delta"):
+            return DELTA
+        if kind.__module__.startswith("pyiceberg."):
+            return ICEBERG
+    return None
+
+
+def _kind_at(store: Store, path: str) -> str | None:
+    if path.endswith(".metadata.json"):
+        return ICEBERG
+    return DELTA if has_delta_log(store, path) else None
+
+
+def _checked_version(version: Any) -> TableVersion | None:
+    if isinstance(version, datetime.datetime):
+        return version if version.tzinfo else version.replace(tzinfo=datetime.timezone.utc)
+    return optional_whole_number("table_version", version, remedy="A datetime will do too.")

@@ -1,0 +1,98 @@
+"""Commits that deltalake cannot make: deletion vectors, and changes to mapped columns."""
+
+import base64
+import json
+import struct
+import uuid
+import zlib
+from pathlib import Path
+
+from pyroaring import BitMap64
+
+_MAGIC = 1681511377
+_Z85 = bytes.maketrans(
+    b"0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz!#$%&()*+-;<=>?@^_`{|}~",
+    b"0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ.-:+=^!/*?&<>()[]{}@%$#",
+)
+VECTORS = {"delta.enableDeletionVectors": "true"}
+
+
+def _commits(folder):
+    return sorted(Path(folder, "_delta_log").glob("*.json"))
+
+
+def _actions(folder):
+    return [json.loads(line) for path in _commits(folder) for line in path.read_text().splitlines()]
+
+
+def commit(folder, *actions):
+    path = Path(folder, "_delta_log", f"{len(_commits(folder)):020}.json")
+    path.parent.mkdir(exist_ok=True)
+    path.write_text("".join(json.dumps(action) + "\n" for action in actions))
+
+
+def live_files(folder):
+    """The `add` action of each file, by its path."""
+    files = {}
+    for path in _commits(folder):
+        actions = list(map(json.loads, path.read_text().splitlines()))
+        for action in actions:
+            files.pop(action.get("remove", {}).get("path"), None)
+        files |= {action["add"]["path"]: action["add"] for action in actions if "add" in action}
+    return files
+
+
+def rows_in(add):
+    return json.loads(add["stats"])["numRecords"]
+
+
+def delete_by_vectors(folder, choose):
+    """`choose(add)` gives the positions in a file that are deleted from now on."""
+    actions = []
+    for add in live_files(folder).values():
+        if not (positions := BitMap64(map(int, choose(add)))):
+            continue
+        name, data = uuid.uuid4(), struct.pack("<I", _MAGIC) + positions.serialize()
+        framed = b"\1" + struct.pack(">I", len(data)) + data + struct.pack(">I", zlib.crc32(data))
+        Path(folder, f"deletion_vector_{name}.bin").write_bytes(framed)
+        text = base64.b85encode(name.bytes).translate(_Z85).decode()
+        vector = {"storageType": "u", "pathOrInlineDv": text, "offset": 1}
+        vector |= {"sizeInBytes": len(data), "cardinality": len(positions)}
+        actions += [{"remove": add | {"deletionTimestamp": 0}}, {"add": add | {"deletionVector": vector}}]
+    commit(folder, {"commitInfo": {"operation": "DELETE"}}, *actions)
+
+
+def change_fields(folder, change):
+    """`change(fields)` edits the schema's list of fields."""
+    *_, metadata = (action["metaData"] for action in _actions(folder) if "metaData" in action)
+    schema = json.loads(metadata["schemaString"])
+    change(schema["fields"])
+    if "delta.columnMapping.maxColumnId" in metadata["configuration"]:
+        metadata["configuration"]["delta.columnMapping.maxColumnId"] = "10000"
+    commit(folder, {"metaData": metadata | {"schemaString": json.dumps(schema)}})
+
+
+def mapped_field(name, kind, number):
+    notes = {"delta.columnMapping.id": number, "delta.columnMapping.physicalName": f"col-{number}"}
+    return {"name": name, "type": kind, "nullable": True, "metadata": notes}
+
+
+def convert(folder, schema, files):
+    """Make a table, with deletion vectors allowed, of the Parquet files that lie in a folder."""
+    import pyarrow.parquet as pq
+    from deltalake import Schema
+
+    features = {"readerFeatures": ["deletionVectors"], "writerFeatures": ["deletionVectors"]}
+    metadata = {"id": str(uuid.uuid4()), "format": {"provider": "parquet", "options": {}}}
+    metadata |= {"schemaString": Schema.from_arrow(schema).to_json(), "partitionColumns": []}
+    adds = [
+        {"path": file.name, "size": file.stat().st_size, "modificationTime": 0, "dataChange": True}
+        | {"partitionValues": {}, "stats": json.dumps({"numRecords": pq.read_metadata(file).num_rows})}
+        for file in files
+    ]
+    commit(
+        folder,
+        {"protocol": {"minReaderVersion": 3, "minWriterVersion": 7, **features}},
+        {"metaData": metadata | {"configuration": VECTORS}},
+        *({"add": add} for add in adds),
+    )
