@@ -95,6 +95,7 @@ def test_an_error_names_the_stored_row(table):
 
 def test_versions_share_a_cache_only_where_their_rows_agree(table, tmp_path, groups_read):
     cache = {"cache_type": "local-disk", "cache_location": tmp_path / "cache", "cache_size_limit": 10**7}
+    cache["cache_extra_settings"] = {"cleanup": False}
     assert ids_in(table, table_version=0, **cache) == list(range(60))
     groups_read.clear()
     assert ids_in(table, **cache) == LIVE
@@ -127,7 +128,7 @@ def test_a_checkpoint_of_the_log_keeps_the_order(tmp_path):
 
 def test_a_time_chooses_a_version(table):
     for day, path in enumerate(sorted((table / "_delta_log").iterdir()), 1):
-        os.utime(path, [datetime.datetime(2020, 1, 2 * day, tzinfo=UTC).timestamp()] * 2)
+        os.utime(path, (datetime.datetime(2020, 1, 2 * day, tzinfo=UTC).timestamp(),) * 2)
     assert make_reader(table, table_version=datetime.datetime(2020, 1, 3)).table_version == 0
     assert make_reader(table, table_version=datetime.datetime(2020, 1, 4, tzinfo=UTC)).table_version == 1
     with pytest.raises(ValueError, match="before the oldest version"):

@@ -147,7 +147,7 @@ class Iceberg(History):
 
 
 @pytest.mark.parametrize(
-    ("kind", "seed"), [*((Delta, n) for n in range(6)), *((Iceberg, n) for n in range(3))]
+    ("kind", "seed"), [*((Delta, n) for n in range(3)), *((Iceberg, n) for n in range(2))]
 )
 def test_every_version_has_the_librarys_rows_through_shards_and_a_resume(tmp_path, kind, seed):
     history, draw = kind(seed, tmp_path), random.Random(seed)

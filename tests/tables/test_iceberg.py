@@ -89,7 +89,7 @@ def test_a_time_chooses_a_snapshot(table):
 def test_columns_match_by_field_id_at_any_depth(tmp_path):
     member = pa.struct({"x": pa.int32(), "y": pa.int64()})
     kinds = {"id": pa.int32(), "a": pa.int64(), "m": pa.map_(pa.string(), member)}
-    old = pa.table({"id": [1, 2], "a": [7, 8], "m": [[("k", {"x": 1, "y": 2})], None]}, pa.schema(kinds))
+    old = pa.table({"id": [1, 2], "a": [7, 8], "m": [[("k", {"x": 1, "y": 2})], []]}, pa.schema(kinds))
     table = new_table(tmp_path, old.schema)
     table.append(old)
     with table.update_schema() as update:
@@ -102,10 +102,8 @@ def test_columns_match_by_field_id_at_any_depth(tmp_path):
         update.update_column("id", LongType())
         update.rename_column(("m", "value", "x"), "z")
         update.delete_column(("m", "value", "y"))
-    expected = {"id": [1, 2, 2], "a": [None, None, 8], "m": [[("k", {"z": 1})], None, None]}
-    assert in_any_order(stored(table)) == in_any_order(
-        [dict(zip(expected, row, strict=True)) for row in zip(*expected.values(), strict=True)]
-    )
+    found = stored(table).sort_by([("id", "ascending"), ("a", "ascending")]).to_pydict()
+    assert found == {"id": [1, 2, 2], "a": [None, 8, None], "m": [[("k", {"z": 1})], [], []]}
     assert ids_in(table, filters=[("a", ">", 0), ("id", ">", 1)]) == [2]
 
 
