@@ -1,5 +1,6 @@
 import datetime
 import json
+import multiprocessing
 import os
 import pickle
 import sys
@@ -262,6 +263,23 @@ def test_only_the_whole_table_is_read_and_none_is_written_to(tmp_path):
     assert ids_in(DeltaTable(tmp_path / "t").file_uris()) == [1]  # With nothing to warn of.
     with pytest.raises(ValueError, match="needs a Delta or Iceberg table"):
         make_reader(DeltaTable(tmp_path / "t").file_uris(), table_version=0)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_reads_but_cannot_open(table):
+    reader = make_reader(table)
+
+    def child():
+        assert sorted(row.id for row in reader) == LIVE
+        with pytest.raises(RuntimeError, match="before the fork"):
+            make_reader(table)
+        with pytest.warns(UserWarning, match="cannot be checked"):
+            assert len(ids_in([table / "part.parquet"])) == 60
+
+    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+    process.start()
+    process.join(60)
+    assert process.exitcode == 0
 
 
 def test_without_the_extra_the_error_says_what_to_install(table, monkeypatch):

@@ -110,6 +110,7 @@ def test_columns_match_by_field_id_at_any_depth(tmp_path):
 def test_a_default_fills_only_older_files(table):
     with table.update_schema() as update:
         update.add_column("n", LongType(), default_value=42)
+    assert ids_in(table, table_version=table.current_snapshot().snapshot_id, filters=[("n", "=", 42)]) == LIVE
     table.append(rows([20]).append_column("n", pa.nulls(1, pa.int64())))
     assert ids_in(table, filters=[("n", "=", 42)]) == LIVE
     assert ids_in(table, filters=[("n", "in", [None])]) == [20]

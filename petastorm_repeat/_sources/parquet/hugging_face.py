@@ -89,6 +89,6 @@ def _labels_in(note: Any) -> Iterator[tuple[str, tuple[str, ...]]]:
     with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
         for column, feature in json.loads(note)["info"]["features"].items():
             while isinstance(feature, list) or ("feature" in feature and "_type" in feature):
-                feature = feature[0 if isinstance(feature, list) else "feature"]
+                feature = feature[0] if isinstance(feature, list) else feature["feature"]
             if feature.get("_type") == "ClassLabel":
                 yield column, tuple(map(str, feature["names"]))

@@ -65,9 +65,10 @@ def open_table(
 
 
 def misreads_as_files(url: str, filesystem: Any) -> bool:
-    table = _origin(url, filesystem).open()
-    is_mapped = table.metadata().configuration.get(_MODE, "none") != "none"
-    return is_mapped or any(batch.num_rows for batch in table.deletion_vectors())
+    with _explained(origin := _origin(url, filesystem)):
+        table = origin.open()
+        is_mapped = table.metadata().configuration.get(_MODE, "none") != "none"
+        return is_mapped or any(batch.num_rows for batch in table.deletion_vectors())
 
 
 def _origin(table: Any, filesystem: Any) -> DeltaVersion:
@@ -93,6 +94,13 @@ def _explained(origin: DeltaVersion) -> Iterator[None]:
         raise DataReadError(
             f"Cannot open {which}the Delta table {origin.url}: {problem}. Check the version, and that "
             f"deltalake can reach the store. {VACUUMED}"
+        ) from error
+    except BaseException as error:
+        if "Forked process" not in str(error):  # Rust's panics are no Exceptions, and have no public class.
+            raise
+        raise RuntimeError(
+            "deltalake cannot open a table in a forked child of a process that has used it. Make the reader "
+            "before the fork, or start processes by 'spawn'."
         ) from error
 
 

@@ -12,14 +12,18 @@ from petastorm_repeat._checks import warn_caller
 from petastorm_repeat._sources.parquet import Listing
 from petastorm_repeat._sources.parquet.access import Store
 from petastorm_repeat._sources.parquet.file_bytes import in_words
-from petastorm_repeat._sources.parquet.table_formats import HOW_TO_READ, iceberg_metadata_beside
+from petastorm_repeat._sources.parquet.table_formats import (
+    HOW_TO_READ,
+    above_partitions,
+    iceberg_metadata_beside,
+)
 from petastorm_repeat._sources.parquet.urls import parse_url
 from petastorm_repeat._sources.tables.libraries import DELTA, ICEBERG, module_for
 
 
 def has_delta_log(store: Store, folder: str) -> bool:
-    """What cannot be looked at counts as none. A listing of the folder would still show it."""
-    with contextlib.suppress(OSError, ValueError):
+    """False too if that cannot be found out."""
+    with contextlib.suppress(Exception):  # Each client has errors of its own.
         return store.infos([f"{folder}/_delta_log"])[0].type == pafs.FileType.Directory
     return False
 
@@ -42,10 +46,12 @@ def warn_if_inside_table(listing: Listing, url: str) -> None:
 
 def _table_above(store: Store, path: str) -> tuple[str, str] | None:
     """Its kind, and its folder or latest metadata file."""
+    top = above_partitions(posixpath.dirname(path))
+    for folder in (top, posixpath.dirname(top)):  # Delta may put its files in folders of random names.
+        if folder and has_delta_log(store, folder):
+            return DELTA, folder
     while (path := posixpath.dirname(path)).strip("/"):
-        if "=" not in posixpath.basename(path) and has_delta_log(store, path):
-            return DELTA, path
-        with contextlib.suppress(OSError, ValueError):
+        with contextlib.suppress(OSError):
             if files := iceberg_metadata_beside(store, path):
                 return ICEBERG, max(files, key=lambda file: int(re.findall(r"\d+", file.base_name)[0])).path
     return None

@@ -40,8 +40,8 @@ def open_table(
     """`table` is a Table, a scan, or the URL of a metadata file on `filesystem`."""
     try:
         scan = _scan(table, filesystem)
-        if version is not None:
-            scan = scan.update(snapshot_id=_snapshot_id(scan, version))
+        if version is not None and (chosen := _chosen(scan, version)) != scan.snapshot():
+            scan = scan.update(snapshot_id=chosen.snapshot_id)  # That also brings back its columns.
         tasks = _tasks(scan)
         store, files = _files(scan, tasks, filesystem, storage_options)
     except FileNotFoundError as error:
@@ -82,17 +82,17 @@ def _scan(table: Any, filesystem: Any) -> DataScan:
     return scan
 
 
-def _snapshot_id(scan: DataScan, version: int | datetime.datetime) -> int:
+def _chosen(scan: DataScan, version: int | datetime.datetime) -> Any:
     metadata, number = scan.table_metadata, version
     if isinstance(version, datetime.datetime):
         earlier = [each for each in metadata.snapshot_log if each.timestamp_ms / 1000 <= version.timestamp()]
         number = earlier[-1].snapshot_id if earlier else version
-    if not isinstance(number, int) or metadata.snapshot_by_id(number) is None:
+    if not isinstance(number, int) or (snapshot := metadata.snapshot_by_id(number)) is None:
         raise ValueError(
             f"The Iceberg table {metadata.location} has no snapshot for table_version={version}; its latest "
             f"are {[each.snapshot_id for each in metadata.snapshots[-3:]]}. {VACUUMED}"
         )
-    return number
+    return snapshot
 
 
 def _tasks(scan: DataScan) -> list[FileScanTask]:
@@ -176,7 +176,7 @@ def _column(stored: pa.Field, schema: Schema, stored_names: Mapping[int, tuple[s
 
 def _mapped_names(mapping: Any) -> dict[int, tuple[str, ...]]:
     """By field id, the names in files that were added to the table as they were."""
-    names = {}
+    names: dict[int, tuple[str, ...]] = {}
     for each in mapping:
         names |= {each.field_id: tuple(each.names), **_mapped_names(each.fields)}
     return names
@@ -187,12 +187,14 @@ def _has_bounds(kind: pa.DataType) -> bool:
 
 
 def _statistics(tasks: Sequence[FileScanTask], column: Any, kind: pa.DataType) -> Statistics:
+    is_wide = pa.types.is_primitive(kind) and kind.bit_width == 64
+
     def each_file(name: str) -> list[Any]:
         return [(getattr(task.file, name) or {}).get(column.field_id) for task in tasks]
 
     def value(data: bytes | None) -> Any:
-        was_a_date = data is not None and pa.types.is_timestamp(kind) and len(data) != 8
-        return None if data is None or was_a_date else from_bytes(column.field_type, data)
+        was_narrower = data is not None and is_wide and len(data) != 8
+        return None if data is None or was_narrower else from_bytes(column.field_type, data)
 
     least, greatest = (
         pa.array(map(value, each_file(name)), kind) for name in ("lower_bounds", "upper_bounds")

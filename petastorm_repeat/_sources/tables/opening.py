@@ -41,16 +41,27 @@ def open_dataset(
     version = _checked_version(table_version)
     is_list = isinstance(location, Sequence) and not isinstance(location, str | bytes)
     urls = list(location) if is_list else [location]
-    kind = _kind_of_object(urls[0]) if len(urls) == 1 else None
-    if kind is None:
-        filesystem, paths = resolve_all(urls, filesystem=filesystem, storage_options=storage_options)
-        urls = list(map(os.fspath, urls))
-        kind = _kind_at(Store(filesystem), paths[0]) if len(paths) == 1 else None
-    if kind is not None:
+
+    def table(kind: str) -> Listing:
         if split is not None:
             raise ValueError(f"A table has no splits, but got split={split!r}. Choose rows with filters.")
         return module_for(kind).open_table(urls[0], version, filesystem, storage_options)
-    listing = list_dataset(location, filesystem=filesystem, split=split)
+
+    if len(urls) == 1 and (kind := _kind_of_object(urls[0])):
+        return table(kind)
+    filesystem, paths = resolve_all(urls, filesystem=filesystem, storage_options=storage_options)
+    urls = list(map(os.fspath, urls))
+    if len(paths) == 1 and paths[0].endswith(".metadata.json"):
+        return table(ICEBERG)
+    try:
+        listing = list_dataset(location, filesystem=filesystem, split=split)
+    except (ValueError, FileNotFoundError):
+        # A listing refuses a table. Asking only then spares plain Parquet a request.
+        if len(paths) > 1 or not has_delta_log(Store(filesystem), paths[0]):
+            raise
+        listing = None
+    if listing is None:
+        return table(DELTA)
     if version is not None:
         raise ValueError(
             f"table_version={version} needs a Delta or Iceberg table, but {urls[0]} is plain Parquet. "
@@ -75,12 +86,6 @@ def _kind_of_object(value: Any) -> str | None:
         if kind.__module__.startswith("pyiceberg."):
             return ICEBERG
     return None
-
-
-def _kind_at(store: Store, path: str) -> str | None:
-    if path.endswith(".metadata.json"):
-        return ICEBERG
-    return DELTA if has_delta_log(store, path) else None
 
 
 def _checked_version(version: Any) -> TableVersion | None:
