@@ -60,7 +60,7 @@ def open_dataset(
         if len(paths) > 1 or not has_delta_log(Store(filesystem), paths[0]):
             raise
         listing = None
-    if listing is None:
+    if listing is None:  # Outside the handler, so that an error does not show the refusal as its cause.
         return table(DELTA)
     if version is not None:
         raise ValueError(
