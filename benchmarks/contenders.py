@@ -225,6 +225,8 @@ if __name__ == "__main__":
     arguments = json.loads(sys.argv[1])
     if "source" in arguments:  # Another version of the package.
         sys.path.insert(0, arguments.pop("source"))
+    for module in arguments.pop("imports", ()):  # Those that the package would import on first use.
+        importlib.import_module(module)
     timed = CONTENDERS[arguments.pop("contender")](**arguments)
     # A full collection of the imports' objects takes up to half a second, and would strike at random.
     gc.collect()

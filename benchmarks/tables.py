@@ -20,7 +20,9 @@ def measure(settings):
     folder = made(settings.data, "table", rows)
     with tempfile.TemporaryDirectory(dir=settings.data) as table:
         deleted = write_delta(folder, Path(table))
-        results = medians(settings, {PLAIN: (ours(folder), rows), DELTA: (ours(Path(table)),)})
+        results = medians(
+            settings, {PLAIN: (ours(folder), rows), DELTA: (ours(Path(table), imports=["deltalake"]),)}
+        )
     expected = rows - len(deleted), rows * (rows - 1) // 2 - int(deleted.sum())
     if (results[DELTA]["rows"], results[DELTA]["id_sum"]) != expected:
         raise RuntimeError(f"The Delta table did not deliver its live rows: {results[DELTA]}")

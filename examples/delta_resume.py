@@ -25,11 +25,11 @@ def append(table, ids):
 def train(folder, killed_at=None):
     """Trains to the end of the epoch, from the checkpoint if there is one. Returns the ids that were seen."""
     model, seen, path = torch.nn.Linear(1, 1), [], folder / "checkpoint.pt"
-    saved = torch.load(path) if path.exists() else {}
-    loader = make_parquet_loader(folder / "table", batch_size=50, table_version=saved.get("table_version"))
-    if saved:
+    loader = make_parquet_loader(folder / "table", batch_size=50)
+    if path.exists():
+        saved = torch.load(path)
         model.load_state_dict(saved["model"])
-        loader.load_state_dict(saved["loader"])
+        loader.load_state_dict(saved["loader"])  # It reopens the version that the state is of.
         seen = saved["seen"]
     print(f"training on version {loader.reader.table_version}, after {len(seen)} rows", flush=True)
 
@@ -40,8 +40,7 @@ def train(folder, killed_at=None):
             weight.data -= 0.2 * weight.grad
         seen += batch["id"].tolist()
         if step % 4 == 0:
-            saved = {"model": model.state_dict(), "loader": loader.state_dict(), "seen": seen}
-            torch.save(saved | {"table_version": loader.reader.table_version}, path)
+            torch.save({"model": model.state_dict(), "loader": loader.state_dict(), "seen": seen}, path)
         if step == killed_at:
             os.kill(os.getpid(), signal.SIGKILL)
     print(f"y = {model.weight.item():.2f} x + {model.bias.item():.2f}")

@@ -56,7 +56,7 @@ def make_parquet_loader(
     even if that is set up later, unless you pass `cur_shard` and `shard_count`.
 
     Args:
-        url: A folder, a file, a glob or a list of them, as URLs or paths.
+        url: A folder, a file, a glob or a list of them, as URLs or paths. Or a table, as for `make_reader`.
         batch_size: The rows in each batch of each rank.
         schema_fields: The fields to read, as for `make_reader`. None reads all.
         shuffle: False gives the order of storage, on a single rank.
@@ -95,6 +95,7 @@ def make_parquet_loader(
         bucket_by=bucket_by,
         place=None if ranks is None else (shard.index, shard.count),
         virtual_shards=shard.virtual or None,
+        table_version=reader_options.pop("table_version", None),
     )
     arguments = {
         "schema_fields": schema_fields,
@@ -107,5 +108,14 @@ def make_parquet_loader(
     return ParquetLoader(partial(_open_at, url, arguments), options)
 
 
-def _open_at(url: Location, arguments: dict[str, Any], rank: int, ranks: int, virtual_shards: int) -> Reader:
-    return make_reader(url, cur_shard=rank, shard_count=ranks, virtual_shards=virtual_shards, **arguments)
+def _open_at(
+    url: Location, arguments: dict[str, Any], rank: int, ranks: int, virtual_shards: int, version: Any
+) -> Reader:
+    return make_reader(
+        url,
+        cur_shard=rank,
+        shard_count=ranks,
+        virtual_shards=virtual_shards,
+        table_version=version,
+        **arguments,
+    )

@@ -11,7 +11,7 @@ from typing import Any
 
 from petastorm_repeat._formats.fingerprints import Describe, digest
 from petastorm_repeat._formats.ranges import upgrade_range, write_operator, write_parts
-from petastorm_repeat._formats.reader_state import read_iteration, write_iteration
+from petastorm_repeat._formats.reader_state import check_table_version, read_iteration, write_iteration
 from petastorm_repeat._operators.base import PassOperator
 from petastorm_repeat._operators.batch import Batch
 from petastorm_repeat._order.order import Order
@@ -42,6 +42,7 @@ class CheckpointFormat:
                 f"This release reads checkpoints up to version {VERSION}, but got {version}. Upgrade it."
             )
         if fingerprint != (self._current if version == VERSION else self._fingerprint(version)):
+            check_table_version(*(each.partition("@")[2] or None for each in (fingerprint, self._current)))
             raise ValueError(
                 "This iterator was restored from a checkpoint of other data, another shard, or other "
                 "options of the reader, shuffle() or batch(). Make the dataset as it was when the "
@@ -55,10 +56,12 @@ class CheckpointFormat:
         return json.loads(data)[1]
 
     def _fingerprint(self, version: int) -> str:
-        shard, source = self._order.shard, ""
+        shard, source, table = self._order.shard, "", ""
         if self._describe is not None:
-            source = digest(json.dumps([self._describe(version), shard.index, shard.count], sort_keys=True))
-        return digest(json.dumps([source, *self._pipeline], default=int))
+            described = self._describe(version)
+            source = digest(json.dumps([described, shard.index, shard.count], sort_keys=True))
+            table = f"@{described['table_version']}" if "table_version" in described else ""
+        return digest(json.dumps([source, *self._pipeline], default=int)) + table
 
     def _upgraded(self, values: Sequence[Any]) -> dict[str, Any]:
         keys = ("seed", "epoch", "deal", "passes", "passes_done", "leftovers", "loops_done")

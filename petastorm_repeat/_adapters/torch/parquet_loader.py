@@ -12,7 +12,7 @@ from petastorm_repeat._adapters.torch.batches import BatchConverter
 from petastorm_repeat._adapters.torch.loops import Loops, load, loop_length, open_reader
 from petastorm_repeat._adapters.torch.ranks import place_in_process_group
 from petastorm_repeat._checks import whole_number
-from petastorm_repeat._formats.reader_state import virtual_shards_of
+from petastorm_repeat._formats.reader_state import table_version_of, virtual_shards_of
 from petastorm_repeat._operators.batch import Batch
 from petastorm_repeat._operators.bucket import BucketInRuns, bucket_field
 from petastorm_repeat._operators.drop_short_batch import DropShortBatch
@@ -32,26 +32,27 @@ class LoaderOptions:
     bucket_by: str | None
     place: tuple[int, int] | None  # The rank and their number; None asks torch.distributed.
     virtual_shards: int | None
+    table_version: Any
 
 
 class ParquetLoader(LoaderBase):
     """What `make_parquet_loader` returns. Each loop is one epoch, and every rank makes the same steps.
 
     Args:
-        open_at: Opens the reader for a rank, a number of ranks and a number of virtual shards.
+        open_at: Opens the reader for a rank, a number of ranks, virtual shards and a table's version.
         options: The arguments of `make_parquet_loader`.
 
     Attributes:
         reader: The reader beneath it. Another takes its place when torch.distributed is set up, or when a
-            state needs other virtual shards.
+            state needs other virtual shards or another version of the table.
         batch_size: The rows in each of this rank's batches.
     """
 
-    def __init__(self, open_at: Callable[[int, int, int], Any], options: LoaderOptions):
+    def __init__(self, open_at: Callable[[int, int, int, Any], Any], options: LoaderOptions):
         self._open_at, self._options, self.batch_size = open_at, options, options.batch_size
         self._loaded: StateDict | Sequence[StateDict] | None = None
         self.reader: Any = None
-        self._open(None)
+        self._open(None, options.table_version)
 
     def __len__(self) -> int:
         """The number of batches in a whole epoch, even while a loaded state makes the next loop shorter."""
@@ -124,9 +125,14 @@ class ParquetLoader(LoaderBase):
                 epoch with `bucket_by`, and the number of ranks has changed.
         """
         loops = self._current_loops()
-        saved = virtual_shards_of(state[0] if isinstance(state, list | tuple) and state else state)
-        if self._options.virtual_shards is None and saved not in (None, loops.pipeline.order.shard.virtual):
-            self._open(saved)
+        first = state[0] if isinstance(state, list | tuple) and state else state
+        opened = shards, version = loops.pipeline.order.shard.virtual, self.reader.table_version
+        if self._options.virtual_shards is None:
+            shards = virtual_shards_of(first) or shards
+        if self._options.table_version is None and version is not None:
+            version = version if (saved := table_version_of(first)) is None else saved
+        if (shards, version) != opened:
+            self._open(shards, version)
         runtime, operators = self._loops.runtime, self._loops.pipeline.operators
         load(runtime, runtime.parse(state, operators=operators))
         self._loaded = state
@@ -135,18 +141,18 @@ class ParquetLoader(LoaderBase):
         """A loader is often made before a trainer sets up torch.distributed."""
         if self._place != (self._options.place or place_in_process_group()):
             clock = self._loops.runtime.clock
-            self._open(None)
+            self._open(None, self.reader.table_version)
             if clock.loaded is not None and self._loaded is not None:
                 self.load_state_dict(self._loaded)
             else:
                 self.set_epoch(clock.upcoming(1).epoch)
         return self._loops
 
-    def _open(self, virtual_shards: int | None) -> None:
+    def _open(self, virtual_shards: int | None, table_version: Any) -> None:
         options, size = self._options, self._options.batch_size
         rank, ranks = place = options.place or place_in_process_group()
         chosen = options.virtual_shards or virtual_shards or _virtual_shards_for(ranks, options.shuffle)
-        reader = self._open_at(rank, ranks, chosen)
+        reader = self._open_at(rank, ranks, chosen, table_version)
         runtime = open_reader(reader, size)
         pipeline = replace(runtime.pipeline, batch=Batch(size))
         if options.drop_last:
