@@ -5,7 +5,7 @@ import json
 import tempfile
 from pathlib import Path
 
-from benchmarks import release, remote, scaling, speed, validator
+from benchmarks import release, remote, scaling, speed, tables, validator, virtual_shards
 from benchmarks.measuring import Settings
 
 
@@ -24,6 +24,8 @@ SECTIONS = {
     "bucketing": scaling.bucketing,
     "planning": scaling.planning,
     "resuming": scaling.resuming,
+    "virtual-shards": virtual_shards.measure,
+    "tables": tables.measure,
     "s3": remote.measure,
     "validator": validation,
 }

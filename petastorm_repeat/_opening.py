@@ -25,6 +25,7 @@ from petastorm_repeat._petastorm.petastorm_reader import Rewound, inexactness
 from petastorm_repeat._runtime.pipeline import Output, Pipeline
 from petastorm_repeat._runtime.pool import Pool, usable_cores
 from petastorm_repeat._runtime.runtime import Runtime
+from petastorm_repeat._sources.base import Source
 from petastorm_repeat._sources.cache.base import CacheBase, NullCache
 from petastorm_repeat._sources.foreign import ForeignSource, Passes
 from petastorm_repeat._sources.parquet.hugging_face import class_names
@@ -58,7 +59,7 @@ def open_parquet(selection: Selection, options: ReaderOptions, cache: CacheBase)
     pipeline = Pipeline(
         source,
         _output(fields, operator, arrow_schema, options),
-        (GlobalOrder if options.shard.virtual else Order)(source.units, options.shuffle, options.shard),
+        _order(source, options),
         options.num_epochs,
         # Rows stay encoded while they are mixed, unless the operator must see them as they are stored.
         before_mixing=() if operator.keeps_length else (operator,),
@@ -96,6 +97,12 @@ def runtime_of(reader: Any) -> Runtime | None:
     """None for any reader but our own."""
     runtime = getattr(reader, "_runtime", None)
     return runtime if isinstance(runtime, Runtime) else None
+
+
+def _order(source: Source, options: ReaderOptions) -> Order:
+    if options.shard.virtual:
+        return GlobalOrder(source.units, options.shuffle, options.shard, bytes_per_row=source.bytes_per_row)
+    return Order(source.units, options.shuffle, options.shard)
 
 
 def _add_class_names(fields: Fields, manifest: Manifest, options: ReaderOptions) -> None:

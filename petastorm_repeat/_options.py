@@ -148,7 +148,7 @@ def shard_options(index: Any, count: Any, remainder: Any, each_epoch: Any, virtu
             f"virtual_shards must be at most {_MOST_VIRTUAL_SHARDS}, but got {virtual}. Use fewer."
         )
     if index is None and count is None:
-        return Shard(remainder=remainder, each_epoch=bool(each_epoch), virtual=virtual)
+        return Shard(remainder=remainder, each_epoch=bool(each_epoch), virtual=virtual, is_given=False)
     remedy = f"Received cur_shard={index!r} and shard_count={count!r}; pass both, or neither."
     count = whole_number("shard_count", count, minimum=1, remedy=remedy)
     index = whole_number("cur_shard", index, minimum=0, remedy=remedy)

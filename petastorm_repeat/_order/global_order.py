@@ -21,7 +21,8 @@ from petastorm_repeat._order.shards import assigned_spans
 from petastorm_repeat._order.spans import Span, Spans
 from petastorm_repeat._order.state import State
 
-_LEAST_ROUNDS = 1024  # in a window, or its spans would be too short to read well. No order depends on it.
+# A window has many rounds, or its spans would be too short to read well. No order depends on how many.
+_MOST_ROUNDS, _ROUNDS_BYTES = 4096, 32 << 20
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,8 @@ class _Turns(Window):
 
 @dataclass(frozen=True)
 class GlobalOrder(Order):
+    bytes_per_row: float = 1.0
+
     def whole(self, seed: int, epoch: int, assignment: int) -> Ranges:
         return self._from(GlobalEpoch(0, 1, seed, epoch, self.shuffle.buffer_size))
 
@@ -68,7 +71,8 @@ class GlobalOrder(Order):
         before, rows = len(range(index, order.first, count)), len(range(index, total, count))
         shards = self._sequence(order.seed)[index::count]
         size = max(order.buffer_size // self.shard.virtual, 1)
-        rounds = size * math.ceil(_LEAST_ROUNDS / size)
+        least = min(_ROUNDS_BYTES / self.bytes_per_row / self.shard.virtual, _MOST_ROUNDS)
+        rounds = size * math.ceil(least / size)
         step, stored = rounds * len(shards), [self._stored(order, shard) for shard in shards]
         paths = tuple((order.seed, order.epoch, shard) for shard in shards)
         first, last = wanted.start + before, min(wanted.stop + before, rows)

@@ -40,7 +40,7 @@ def url(tmp_path_factory):
 @pytest.fixture(scope="module", autouse=True)
 def small_windows():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(global_order, "_LEAST_ROUNDS", 2)
+        patch.setattr(global_order, "_MOST_ROUNDS", 2)
         yield
 
 
@@ -236,7 +236,7 @@ def test_a_worker_reads_each_of_its_own_groups_once_and_none_before_a_state(
 
 def test_the_order_of_a_seed_is_pinned_whatever_is_read_at_once(url, monkeypatch):
     for rounds in (1, 7, 1024):
-        monkeypatch.setattr(global_order, "_LEAST_ROUNDS", rounds)
+        monkeypatch.setattr(global_order, "_MOST_ROUNDS", rounds)
         assert ids_of(*workers(url, 1))[10:50:4] == [63, 20, 56, 64, 18, 55, 65, 22, 59, 66]
 
 

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from petastorm_repeat._sources.parquet.file_bytes import Source
 from petastorm_repeat._sources.parquet.footer import Layout, open_reader
 
-_STREAM_BUFFERS = 32 << 20  # shared among a streamed group's columns
+STREAM_BUFFERS = 32 << 20  # shared among a streamed group's columns
 _READ_AT_ONCE_BYTES = 1 << 20
 # Only decoding tells how large text is, so it is decoded in steps. A step may still meet larger rows.
 _FIRST_STEP_ROWS, _MOST_STEP_ROWS, _STEP_BYTES = 256, 4096, 8 << 20
@@ -77,9 +77,9 @@ class GroupReader:
         self._check_rows(table.num_rows)
         return table
 
-    def stream(self, batch_rows: int) -> Iterator[pa.Table]:
+    def stream(self, batch_rows: int, buffers: int) -> Iterator[pa.Table]:
         leaves, rows = self.projection.leaves, 0
-        buffer_size = min(max(_STREAM_BUFFERS // len(leaves), 64 << 10), 8 << 20)
+        buffer_size = min(max(buffers // len(leaves), 64 << 10), 8 << 20)
         self._check_int96(buffer_size)
         reader = self._reader(buffer_size)
         for batch in self._batches(reader, leaves, batch_rows):

@@ -19,7 +19,7 @@ from petastorm_repeat._sources.parquet.faults import explain
 from petastorm_repeat._sources.parquet.file_bytes import DataFile, changed, reopen
 from petastorm_repeat._sources.parquet.folder_columns import folders_agree
 from petastorm_repeat._sources.parquet.footer import Footer, Layout, Layouts, read_footer
-from petastorm_repeat._sources.parquet.groups import GroupReader, Projection, TooLarge
+from petastorm_repeat._sources.parquet.groups import STREAM_BUFFERS, GroupReader, Projection, TooLarge
 from petastorm_repeat._sources.parquet.listing import Listing
 from petastorm_repeat._sources.parquet.retries import in_parallel, in_parallel_if_waiting
 from petastorm_repeat._sources.parquet.schemas import Described, meant_columns, unify, widened
@@ -162,7 +162,9 @@ class Manifest:
             reader.source.check_unchanged()
             return self._complete(group, projection, table, rows)
 
-    def stream(self, group: int, columns: Sequence[str], batch_rows: int) -> Iterator[pa.Table]:
+    def stream(
+        self, group: int, columns: Sequence[str], batch_rows: int, buffers: int = STREAM_BUFFERS
+    ) -> Iterator[pa.Table]:
         """What `read` gives, in tables of at most `batch_rows` rows, without ever holding the whole group."""
         projection, rows = self._projection(group, columns), int(self.group_rows[group])
         if not projection.leaves or not rows:
@@ -171,10 +173,14 @@ class Manifest:
             return
         with self._open(group, projection) as reader:
             start = 0
-            for table in reader.stream(batch_rows):
+            for table in reader.stream(batch_rows, buffers):
                 reader.source.check_unchanged()
                 yield self._complete(group, projection, table, table.num_rows, start)
                 start += table.num_rows
+
+    def leaves_read(self, group: int, columns: Sequence[str]) -> int:
+        """How many of the file's own columns hold these."""
+        return len(self._projection(group, columns).leaves)
 
     def lost_indexes(self) -> dict[str, str]:
         """The names of pandas indexes whose values no footer can give, each with such a file."""

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import pickle
+import tempfile
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future
 
 from petastorm_repeat._columns import Block
@@ -51,3 +54,25 @@ class OpenGroup:
             return mine.result()
 
         return serve
+
+
+def spilled(blocks: Generator[Block, None, None], first: int, last: int) -> Iterator[Block]:
+    """Decodes rows `first` to `last` at once, and holds them in a temporary file instead of the decoder."""
+    with tempfile.TemporaryFile() as file:
+        position = count = 0
+        with contextlib.closing(blocks):
+            for block in blocks:
+                position, count = position + block.num_rows, count + 1
+                try:
+                    pickle.dump(block if position > first else Block({}, block.num_rows), file, 5)
+                except OSError as error:
+                    raise OSError(
+                        f"With virtual_shards, large row groups wait in {tempfile.gettempdir()}, but writing "
+                        f"there failed: {error}. Set TMPDIR to a disk with room, or use fewer virtual shards."
+                    ) from error
+                if position >= last:
+                    break
+        block = NO_ROWS  # Or the last would stay in memory.
+        file.seek(0)
+        for _ in range(count):
+            yield pickle.load(file)

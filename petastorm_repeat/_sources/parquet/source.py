@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -17,14 +17,16 @@ from petastorm_repeat._order.shards import Units
 from petastorm_repeat._order.spans import NOTHING_OMITTED, Span
 from petastorm_repeat._sources.base import Oversized, Read, Rows, Source, Workers
 from petastorm_repeat._sources.cache.base import CacheBase
-from petastorm_repeat._sources.parquet.groups import TooLarge
-from petastorm_repeat._sources.parquet.open_group import NO_ROWS, OpenGroup
+from petastorm_repeat._sources.parquet.groups import STREAM_BUFFERS, TooLarge
+from petastorm_repeat._sources.parquet.open_group import NO_ROWS, OpenGroup, spilled
 from petastorm_repeat._sources.parquet.selection import Selection
 
 # Both are part of a seed's order.
 LARGE_GROUP_BYTES = 256 << 20
 PIECE_BYTES = 32 << 20
 _MOST_PIECE_BYTES = 128 << 20  # Pieces have equal numbers of rows, but the rows may differ in size.
+_OPEN_GROUPS_BYTES, _LEAST_SHARE_BYTES = 640 << 20, 4 << 20
+_OPEN_COLUMN_BYTES = 2 << 20  # A decoder holds a page and a dictionary, and writers allow each 1 MB.
 
 
 class ParquetSource(Source):
@@ -66,7 +68,7 @@ class ParquetSource(Source):
             group_bytes = int(self._manifest.group_bytes[span.unit])
             opened = None if span.is_padding else kept_open.pop((span.unit, span.start), None)
             if opened or span.goes_on:
-                opened = opened or OpenGroup(span.unit, self._whole_or_streamed(span.unit))
+                opened = opened or OpenGroup(span.unit, self._kept_open(span))
                 if span.goes_on:
                     kept_open[span.unit, span.stop] = opened
                 nbytes = group_bytes * (span.stop - span.start) // int(self._manifest.group_rows[span.unit])
@@ -113,14 +115,24 @@ class ParquetSource(Source):
     def _finish(self, block: Block | None, span: Span) -> Rows:
         return self._oversized(span) if block is None else self._complete(block, span)
 
-    def _whole_or_streamed(self, group: int) -> Iterator[Block]:
-        """A stream holds some pages of every column, which is no gain for a small group."""
-        try:
-            is_small = self._manifest.group_bytes[group] <= PIECE_BYTES and self._counts_selected_rows
-            blocks = iter([self._read_selected(group)]) if is_small else self._stream(group)
-        except TooLarge:
-            blocks = self._stream(group)
-        yield from blocks
+    def _kept_open(self, span: Span) -> Iterator[Block]:
+        """The span's group, within its share of the memory for a worker's virtual shards."""
+        group, shard = span.unit, self._options.shard
+        share = max(_OPEN_GROUPS_BYTES * shard.count // (shard.virtual or shard.count), _LEAST_SHARE_BYTES)
+        share, group_bytes = min(share, 4 * PIECE_BYTES), int(self._manifest.group_bytes[group])
+        with contextlib.suppress(TooLarge):
+            if group_bytes <= min(share, PIECE_BYTES) and self._counts_selected_rows:
+                yield self._read_selected(group)
+                return
+        rows = max(int(self._manifest.group_rows[group]) * (share // 4) // max(group_bytes, 1), 1)
+        if (
+            self._manifest.leaves_read(group, self._columns_to_stream(group)) * _OPEN_COLUMN_BYTES
+            <= share // 2
+        ):
+            yield from self._stream(group, rows, share // 4)
+        else:
+            most = self.units.total_rows // max(shard.virtual, 1) + 1  # in a virtual shard
+            yield from spilled(self._stream(group, rows), span.start, span.start + most)
 
     def _oversized(self, span: Span) -> Oversized:
         rows = self._select_in_pieces(span.unit)
@@ -221,14 +233,22 @@ class ParquetSource(Source):
             table = self._cache.get(self._manifest.cache_key(group, columns), read)
         return self._block(table, int(self._first_row[group]))
 
-    def _stream(self, group: int) -> Iterator[Block]:
-        columns = list(dict.fromkeys([*self._fields.stored_names, *self._deciding_columns(group)]))
-        for block in self._pieces(group, columns):
+    def _columns_to_stream(self, group: int) -> list[str]:
+        return list(dict.fromkeys([*self._fields.stored_names, *self._deciding_columns(group)]))
+
+    def _stream(
+        self, group: int, rows: int | None = None, buffers: int = STREAM_BUFFERS
+    ) -> Generator[Block, None, None]:
+        for block in self._pieces(group, self._columns_to_stream(group), rows, buffers):
             yield self._selected(block, group) if self._counts_selected_rows else block
 
-    def _pieces(self, group: int, columns: Sequence[str]) -> Iterator[Block]:
+    def _pieces(
+        self, group: int, columns: Sequence[str], rows: int | None = None, buffers: int = STREAM_BUFFERS
+    ) -> Iterator[Block]:
         first_row = int(self._first_row[group])
-        for table in self._manifest.stream(group, columns, int(self.units.piece_rows[group])):
+        for table in self._manifest.stream(
+            group, columns, rows or int(self.units.piece_rows[group]), buffers
+        ):
             self._workers.check_running()
             yield self._block(table, first_row)
             first_row += table.num_rows

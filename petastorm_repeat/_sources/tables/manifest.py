@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from petastorm_repeat._sources.parquet import Manifest, load_manifest
 from petastorm_repeat._sources.parquet.footer import Layout, read_footer
-from petastorm_repeat._sources.parquet.groups import Projection
+from petastorm_repeat._sources.parquet.groups import STREAM_BUFFERS, Projection
 from petastorm_repeat._sources.parquet.manifest import for_each_footer
 from petastorm_repeat._sources.tables.columns import FIELD_ID
 from petastorm_repeat._sources.tables.snapshot import Snapshot, TableFile
@@ -55,10 +55,12 @@ class TableManifest(Manifest):
         identity = ascii((super().cache_key(group, columns), meaning))
         return hashlib.sha256(identity.encode() + self._deleted[group].tobytes()).hexdigest()
 
-    def stream(self, group: int, columns: Sequence[str], batch_rows: int) -> Iterator[pa.Table]:
+    def stream(
+        self, group: int, columns: Sequence[str], batch_rows: int, buffers: int = STREAM_BUFFERS
+    ) -> Iterator[pa.Table]:
         """Here `batch_rows` is the tables' mean length, so that a group of few live rows takes few steps."""
         stored_rows = batch_rows * int(self._stored_rows[group]) // max(int(self.group_rows[group]), 1)
-        return super().stream(group, columns, max(stored_rows, 1))
+        return super().stream(group, columns, max(stored_rows, 1), buffers)
 
     def layout(self, file_number: int) -> Layout:
         """By the table's names. What the log gives for a column that the file lacks may not be null."""
