@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from petastorm_repeat.compat import install_as_petastorm
     from petastorm_repeat.errors import NoDataAvailableError
+    from petastorm_repeat.mixture import mix
     from petastorm_repeat.reader import make_batch_reader, make_reader
     from petastorm_repeat.tf_utils import make_parquet_dataset, make_petastorm_dataset
     from petastorm_repeat.transform import TransformSpec
@@ -23,6 +24,7 @@ __all__ = [
     "make_parquet_dataset",
     "make_petastorm_dataset",
     "make_reader",
+    "mix",
     "write_dataset",
 ]
 
@@ -35,6 +37,7 @@ _MODULE_OF = {
     "make_parquet_dataset": "tf_utils",
     "make_petastorm_dataset": "tf_utils",
     "make_reader": "reader",
+    "mix": "mixture",
     "write_dataset": "writer",
 }
 

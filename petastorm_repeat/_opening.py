@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from petastorm_repeat._checks import warn_caller
@@ -13,7 +15,13 @@ from petastorm_repeat._operators.base import BlockOperator
 from petastorm_repeat._operators.batch import Batch
 from petastorm_repeat._operators.decode import Decode
 from petastorm_repeat._operators.drop_short_batch import DropShortBatch
-from petastorm_repeat._operators.fields import PADDING_FIELD, Fields, filled_schema, plan_fields
+from petastorm_repeat._operators.fields import (
+    PADDING_FIELD,
+    Fields,
+    filled_schema,
+    plan_fields,
+    series_fields,
+)
 from petastorm_repeat._operators.filter import Filter
 from petastorm_repeat._operators.ngram.operator import FormNGrams
 from petastorm_repeat._operators.transform import BatchTransform, Retype, RowTransform
@@ -22,12 +30,14 @@ from petastorm_repeat._order.global_order import GlobalOrder
 from petastorm_repeat._order.options import Shard, Shuffle
 from petastorm_repeat._order.order import Order
 from petastorm_repeat._petastorm.petastorm_reader import Rewound, inexactness
+from petastorm_repeat._runtime.bad_rows import Forgiving
 from petastorm_repeat._runtime.pipeline import Output, Pipeline
 from petastorm_repeat._runtime.pool import Pool, usable_cores
 from petastorm_repeat._runtime.runtime import Runtime
 from petastorm_repeat._sources.base import Source
 from petastorm_repeat._sources.cache.base import CacheBase, NullCache
 from petastorm_repeat._sources.foreign import ForeignSource, Passes
+from petastorm_repeat._sources.ngrams import NGramSource
 from petastorm_repeat._sources.parquet.hugging_face import class_names
 from petastorm_repeat._sources.parquet.manifest import Manifest
 from petastorm_repeat._sources.parquet.selection import Selection
@@ -43,31 +53,46 @@ def open_parquet(selection: Selection, options: ReaderOptions, cache: CacheBase)
     row_filter = (
         None if options.predicate is None else Filter(options.predicate, fields.known, options.batched)
     )
-    operator = _block_operator(fields, options)
+    rows, ngram = _row_operator(fields, options), fields.ngram
+    operator: BlockOperator = rows if ngram is None or ngram.follows_series else FormNGrams(rows)
     pool = Pool(options.pool_type, _threads(options, listing.is_local), (operator, row_filter))
+    kept = None if isinstance(cache, NullCache) else cache
+    source_of = partial(
+        ParquetSource, selection, row_filter=row_filter, options=options, workers=pool, cache=kept
+    )
+    operators: tuple[BlockOperator, ...] = (operator,)
     try:
-        source = ParquetSource(
-            selection, fields, row_filter, options, pool, None if isinstance(cache, NullCache) else cache
-        )
+        source: Source = source_of(fields)
+        if ngram is not None and ngram.follows_series:
+            keys = series_fields(fields)
+            source, operators = NGramSource(source, source_of(keys), keys, rows, pool), ()
+        elif ngram is not None:
+            _warn_of_lost_windows(source.units.rows, ngram.length)
+        elif options.on_bad_row != "raise":
+            operators = (
+                Forgiving(operator, source, pads=options.on_bad_row == "pad", most=options.max_bad_rows),
+            )
         _check_has_rows(source.units.total_rows, options)
     except BaseException:
         pool.stop()
         raise
     if isinstance(options.shuffle.buffer_size, Bytes):
-        rows = max(int(options.shuffle.buffer_size / source.bytes_per_row), 2)
-        options = replace(options, shuffle=replace(options.shuffle, buffer_size=rows))
+        size = max(int(options.shuffle.buffer_size / source.bytes_per_row), 2)
+        options = replace(options, shuffle=replace(options.shuffle, buffer_size=size))
+    after_mixing = tuple(each for each in operators if each.keeps_length)
     pipeline = Pipeline(
         source,
-        _output(fields, operator, arrow_schema, options),
+        _output(fields, bool(after_mixing), arrow_schema, options),
         _order(source, options),
         options.num_epochs,
         # Rows stay encoded while they are mixed, unless the operator must see them as they are stored.
-        before_mixing=() if operator.keeps_length else (operator,),
+        before_mixing=() if after_mixing else operators,
         operators=(DropShortBatch(options.batch_size),)
         if options.drop_final_batch and options.batch_size
         else (),
         batch=Batch(options.batch_size) if options.batched else None,
-        after_mixing=(operator,) if operator.keeps_length else (),
+        after_mixing=after_mixing,
+        is_counted=options.shard.is_counted,
     )
     describe = OrderDescription(source.fingerprint, source.units, options, listing.table_version)
     return Runtime(pipeline, pool, options.seed, describe, options.results_queue_size)
@@ -112,25 +137,26 @@ def _add_class_names(fields: Fields, manifest: Manifest, options: ReaderOptions)
     vars(fields.schema).setdefault("class_names", class_names(footers, fields.schema.fields.keys() - edited))
 
 
-def _block_operator(fields: Fields, options: ReaderOptions) -> BlockOperator:
+def _row_operator(fields: Fields, options: ReaderOptions) -> Decode:
     spec, rows = options.transform_spec, Decode(fields)
     if spec is not None and spec.func is not None:
         rows = (BatchTransform if options.batched else RowTransform)(fields, spec, spec.func)
     elif spec is not None and spec.edit_fields:
         rows = Retype(fields, spec, ValueError if options.batched else TypeError)
-    return rows if fields.ngram is None else FormNGrams(rows)
+    return rows
 
 
 def _output(
-    fields: Fields, operator: BlockOperator, arrow_schema: pa.Schema, options: ReaderOptions
+    fields: Fields, mixes_stored_rows: bool, arrow_schema: pa.Schema, options: ReaderOptions
 ) -> Output:
-    mixed = fields.selected if operator.keeps_length else [f._replace(codec=None) for f in fields.delivered]
+    mixed = fields.selected if mixes_stored_rows else [f._replace(codec=None) for f in fields.delivered]
     edited = {field[0] for field in getattr(options.transform_spec, "edit_fields", ())}
+    edited.update(options.decode_images)
     types = {column.name: column.type for column in arrow_schema if column.name not in edited}
     if fields.ngram is not None:
         names = {field.name: field.name.partition("/")[2] for field in fields.delivered}
         types = {name: types[plain] for name, plain in names.items() if plain in types}
-    padding = PADDING_FIELD if options.shard.remainder == "pad" else None
+    padding = PADDING_FIELD if options.has_padding else None
     mixed_fields = {field.name: field for field in mixed}
     return Output(
         fields.schema, fields.ngram, fields.delivered, mixed_fields, types, options.ragged_fields, padding
@@ -143,6 +169,17 @@ def _threads(options: ReaderOptions, is_local: bool) -> int:
         return 1
     may_wait = not is_local or getattr(options.transform_spec, "func", None) is not None
     return options.workers_count if may_wait else min(options.workers_count, usable_cores())
+
+
+def _warn_of_lost_windows(group_rows: np.ndarray, length: int) -> None:
+    possible = int(group_rows.sum()) - (length - 1)
+    lost = possible - int(np.maximum(group_rows - (length - 1), 0).sum())
+    if lost > 0.01 * possible > 0:
+        warn_caller(
+            f"An NGram's windows stop at the ends of row groups, which here costs up to {lost:,} of "
+            f"{possible:,}. Pass span_row_groups=True to the NGram, and group_by if there are several "
+            "series."
+        )
 
 
 def _check_has_rows(rows: int, options: ReaderOptions) -> None:

@@ -12,6 +12,7 @@ from petastorm_repeat._checks import one_of, optional_whole_number, whole_number
 from petastorm_repeat._order.options import Shard, Shuffle
 
 PoolType = Literal["thread", "process", "dummy"]
+OnBadRow = Literal["raise", "skip", "pad"]
 TimeUnit = Literal["ns", "us", "ms"]
 _MOST_VIRTUAL_SHARDS = 1 << 16
 DEFAULT_SHUFFLE_BYTES = 128 << 20  # Part of a seed's order.
@@ -40,6 +41,9 @@ class ReaderOptions:
     ragged_fields: tuple[str, ...] = ()
     int96_unit: TimeUnit = "ns"
     decode_codecs: bool = True
+    decode_images: Mapping[str, Any] = field(default_factory=dict)
+    on_bad_row: OnBadRow = "raise"
+    max_bad_rows: int = 100
     batch_size: int | None = None
     drop_final_batch: bool = False
     pool_type: PoolType = "thread"
@@ -56,7 +60,10 @@ class ReaderOptions:
                 "batch_size", self.batch_size, minimum=1, remedy="Pass None for one batch per row group."
             ),
             "results_queue_size": whole_number("results_queue_size", self.results_queue_size, minimum=1),
+            "max_bad_rows": whole_number("max_bad_rows", self.max_bad_rows, minimum=0),
+            "decode_images": _image_sizes(self.decode_images),
         }
+        one_of("on_bad_row", self.on_bad_row, ("raise", "skip", "pad"))
         one_of("reader_pool_type", self.pool_type, ("thread", "process", "dummy"))
         one_of("int96_unit", self.int96_unit, ("ns", "us", "ms"))
         if self.pool_type != "dummy":
@@ -79,7 +86,7 @@ class ReaderOptions:
                 "seed=None. Pass the same seed to every worker."
             )
         unfit = {
-            "an NGram, whose length is unknown": self.ngram is not None,
+            "an NGram, which needs whole row groups": self.ngram is not None,
             "reshard_each_epoch, since every step draws on all virtual shards already": self.shard.each_epoch,
             "shuffle_rows, since it reads a row group bit by bit; shuffle_buffer_size mixes rows": (
                 self.shuffle.rows and not self.shuffle.mixes_groups
@@ -87,6 +94,10 @@ class ReaderOptions:
         }
         for what in filter(unfit.get, unfit):
             raise ValueError(f"virtual_shards cannot be combined with {what}. Leave one of them out.")
+
+    @property
+    def has_padding(self) -> bool:
+        return "pad" in (self.shard.remainder, self.on_bad_row)
 
     @property
     def has_filters(self) -> bool:
@@ -120,11 +131,41 @@ class ReaderOptions:
             )
         if self.ngram is not None and self.batched:
             raise ValueError("An NGram needs a row reader, but was given to a batch reader. Use make_reader.")
-        if self.ngram is not None and self.shard.remainder != "keep":
+        if self.on_bad_row == "skip" and self.shard.is_counted:
+            raise ValueError(
+                "on_bad_row='skip' makes the length unknown, but make_parquet_loader, virtual_shards and a "
+                "shard_remainder of 'drop' or 'pad' need it. Use on_bad_row='pad'."
+            )
+        if self.ngram is not None and self.on_bad_row != "raise":
+            raise ValueError(
+                f"on_bad_row={self.on_bad_row!r} would change an NGram's windows. Leave bad rows out with a "
+                "predicate."
+            )
+        if (
+            self.ngram is not None
+            and self.shard.remainder != "keep"
+            and not (self.shard.remainder == "drop" and self.ngram.follows_series)
+        ):
             raise ValueError(
                 f"shard_remainder={self.shard.remainder!r} needs known lengths, and an NGram's are not. "
-                "Use 'keep', and take the same number of steps on every worker."
+                "Use 'keep', and take the same number of steps on every worker. With span_row_groups, use "
+                "'drop'."
             )
+
+
+def _image_sizes(given: Any) -> dict[str, tuple[int, ...] | None]:
+    def is_size(size: Any) -> bool:
+        return size is None or (isinstance(size, tuple | list) and len(size) == 2)
+
+    if not isinstance(given, Mapping) or not all(map(is_size, given.values())):
+        raise ValueError(
+            "decode_images must map column names to (height, width) or None, such as {'image': (224, "
+            f"224)}}, but got {given!r}."
+        )
+    return {
+        name: size and tuple(whole_number("A size in decode_images", each, minimum=1) for each in size)
+        for name, size in given.items()
+    }
 
 
 def shuffle_options(row_groups: Any, rows: Any, slices: Any, buffer_size: Any, shift_ratio: Any) -> Shuffle:

@@ -19,3 +19,7 @@ class PetastormMetadataError(Exception):
 
 class PetastormMetadataGenerationError(Exception):
     """A dataset's metadata could not be written."""
+
+
+class TooManyBadRowsError(ValueError):
+    """More rows could not be decoded or transformed than `max_bad_rows` allows."""

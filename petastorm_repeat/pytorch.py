@@ -18,9 +18,10 @@ from petastorm_repeat._adapters.torch.collate import decimal_friendly_collate
 from petastorm_repeat._adapters.torch.dataset import ReaderDataset
 from petastorm_repeat._adapters.torch.in_memory import InMemBatchedDataLoader
 from petastorm_repeat._adapters.torch.loaders import BatchedDataLoader, DataLoader
-from petastorm_repeat._adapters.torch.parquet_loader import LoaderOptions, ParquetLoader
+from petastorm_repeat._adapters.torch.parquet_loader import LoaderOptions, ParquetLoader, loader_of_mixture
 from petastorm_repeat._checks import whole_number
 from petastorm_repeat._options import DEFAULT_SHUFFLE_BYTES, Bytes, shard_options
+from petastorm_repeat.mixture import Mixture
 from petastorm_repeat.reader import Location, Reader, SchemaFields, make_reader
 
 __all__ = [
@@ -36,7 +37,7 @@ __all__ = [
 
 
 def make_parquet_loader(
-    url: Location,
+    url: Location | Mixture,
     batch_size: int,
     *,
     schema_fields: SchemaFields | None = None,
@@ -57,6 +58,7 @@ def make_parquet_loader(
 
     Args:
         url: A folder, a file, a glob or a list of them, as URLs or paths. Or a table, as for `make_reader`.
+            Or what `mix` returned, whose readers then choose the fields, the shuffle and the shard.
         batch_size: The rows in each batch of each rank.
         schema_fields: The fields to read, as for `make_reader`. None reads all.
         shuffle: False gives the order of storage, on a single rank.
@@ -97,6 +99,14 @@ def make_parquet_loader(
         virtual_shards=shard.virtual or None,
         table_version=reader_options.pop("table_version", None),
     )
+    if isinstance(url, Mixture):
+        chosen = (schema_fields, shuffle, seed, ranks, shard.virtual, options.table_version, reader_options)
+        if chosen != (None, True, 0, None, 0, None, {}):
+            raise ValueError(
+                "A mixture is open already, so make_parquet_loader takes only the arguments that shape its "
+                "batches. Give the others to its readers."
+            )
+        return loader_of_mixture(url, options)
     arguments = {
         "schema_fields": schema_fields,
         "seed": seed,

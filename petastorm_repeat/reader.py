@@ -15,9 +15,17 @@ import pyarrow.fs
 from petastorm_repeat._adapters.python import reader_converter
 from petastorm_repeat._checks import warn_caller, whole_number
 from petastorm_repeat._opening import open_parquet
+from petastorm_repeat._operators.base import BadRow
 from petastorm_repeat._operators.ngram.definition import NGram
 from petastorm_repeat._operators.predicates import PredicateBase
-from petastorm_repeat._options import PoolType, ReaderOptions, TimeUnit, shard_options, shuffle_options
+from petastorm_repeat._options import (
+    OnBadRow,
+    PoolType,
+    ReaderOptions,
+    TimeUnit,
+    shard_options,
+    shuffle_options,
+)
 from petastorm_repeat._order.options import Remainder
 from petastorm_repeat._order.state import State
 from petastorm_repeat._petastorm.arguments import (
@@ -56,6 +64,7 @@ SchemaFields: TypeAlias = Sequence[str | UnischemaField] | NGram
 Filters: TypeAlias = (
     Sequence[tuple[str, str, Any]] | Sequence[Sequence[tuple[str, str, Any]]] | pyarrow.compute.Expression
 )
+ImageSizes: TypeAlias = Mapping[str, tuple[int, int] | None]
 FileSystem: TypeAlias = pyarrow.fs.FileSystem | fsspec.AbstractFileSystem
 
 
@@ -101,6 +110,9 @@ def make_reader(
     int96_unit: TimeUnit = "ns",
     table_version: TableVersion | None = None,
     split: str | None = None,
+    decode_images: ImageSizes | None = None,
+    on_bad_row: OnBadRow = "raise",
+    max_bad_rows: int = 100,
 ) -> Reader:
     """Open a Petastorm dataset or plain Parquet for reading row by row, as decoded named tuples.
 
@@ -167,6 +179,11 @@ def make_reader(
         table_version: The version of a Delta table, the snapshot id of an Iceberg table, or a datetime, which
             is in UTC unless it has a zone. None opens the latest, or the one that a table object is at.
         split: One split of a folder in Hugging Face's layout, such as "train".
+        decode_images: Columns of image files, as bytes or as Hugging Face stores them, each with a `(height,
+            width)` to resize to, or None. They come upright, as RGB `uint8`.
+        on_bad_row: What becomes of a row that cannot be decoded or transformed. "skip" leaves it out, so the
+            length is unknown. "pad" puts a row with `is_padding` true in its place. `bad_rows` lists them.
+        max_bad_rows: How many different rows may be skipped or padded before it is an error.
 
     Returns:
         A `Reader`. Use it in a `with` block, or call `stop()` when you are done.
@@ -199,6 +216,9 @@ def make_reader(
         fill_nulls={} if fill_nulls is None else fill_nulls,
         ragged_fields=_names(ragged_fields),
         int96_unit=int96_unit,
+        decode_images={} if decode_images is None else decode_images,
+        on_bad_row=on_bad_row,
+        max_bad_rows=max_bad_rows,
         pool_type=reader_pool_type,
         workers_count=workers_count,
         results_queue_size=results_queue_size,
@@ -254,6 +274,9 @@ def make_batch_reader(
     int96_unit: TimeUnit = "ns",
     table_version: TableVersion | None = None,
     split: str | None = None,
+    decode_images: ImageSizes | None = None,
+    on_bad_row: OnBadRow = "raise",
+    max_bad_rows: int = 100,
 ) -> Reader:
     """Open Parquet for reading in batches, as named tuples of NumPy columns.
 
@@ -322,6 +345,11 @@ def make_batch_reader(
         table_version: The version of a Delta table, the snapshot id of an Iceberg table, or a datetime, which
             is in UTC unless it has a zone. None opens the latest, or the one that a table object is at.
         split: One split of a folder in Hugging Face's layout, such as "train".
+        decode_images: Columns of image files, as bytes or as Hugging Face stores them, each with a `(height,
+            width)` to resize to, or None. They come upright, as RGB `uint8`.
+        on_bad_row: What becomes of a row that cannot be decoded or transformed. "skip" leaves it out, so the
+            length is unknown. "pad" puts a row with `is_padding` true in its place. `bad_rows` lists them.
+        max_bad_rows: How many different rows may be skipped or padded before it is an error.
 
     Returns:
         A `Reader`. Use it in a `with` block, or call `stop()` when you are done.
@@ -354,6 +382,9 @@ def make_batch_reader(
         fill_nulls={} if fill_nulls is None else fill_nulls,
         ragged_fields=_names(ragged_fields),
         int96_unit=int96_unit,
+        decode_images={} if decode_images is None else decode_images,
+        on_bad_row=on_bad_row,
+        max_bad_rows=max_bad_rows,
         batch_size=batch_size,
         drop_final_batch=drop_final_batch,
         decode_codecs=bool(decode_codecs),
@@ -397,8 +428,8 @@ class Reader:
     shuffle_row_drop_partitions, predicate, rowgroup_selector, num_epochs, cur_shard, shard_count,
     transform_spec, filters, shard_seed, convert_early_to_numpy, shuffle_buffer_size,
     file_shuffle_shift_ratio, row_id_field, fill_nulls, shard_remainder, require_non_empty,
-    reshard_each_epoch, virtual_shards, ragged_fields, int96_unit, table_version, split and, for batches
-    alone, batch_size, drop_final_batch and decode_codecs.
+    reshard_each_epoch, virtual_shards, ragged_fields, int96_unit, table_version, split, decode_images,
+    on_bad_row, max_bad_rows and, for batches alone, batch_size, drop_final_batch and decode_codecs.
 
     Args:
         pyarrow_filesystem: The file system that holds the data.
@@ -459,6 +490,9 @@ class Reader:
         int96_unit: TimeUnit = "ns",
         table_version: TableVersion | None = None,
         split: str | None = None,
+        decode_images: ImageSizes | None = None,
+        on_bad_row: OnBadRow = "raise",
+        max_bad_rows: int = 100,
     ):
         if not is_batched_reader and (batch_size is not None or drop_final_batch or decode_codecs):
             raise TypeError(
@@ -489,6 +523,9 @@ class Reader:
             fill_nulls={} if fill_nulls is None else fill_nulls,
             ragged_fields=_names(ragged_fields),
             int96_unit=int96_unit,
+            decode_images={} if decode_images is None else decode_images,
+            on_bad_row=on_bad_row,
+            max_bad_rows=max_bad_rows,
             batch_size=batch_size,
             drop_final_batch=drop_final_batch,
             decode_codecs=not is_batched_reader or bool(decode_codecs),
@@ -536,6 +573,11 @@ class Reader:
         return self.dataset.listing.table_version
 
     @property
+    def bad_rows(self) -> list[BadRow]:
+        """The `file`, `row` and `cause` of each row that `on_bad_row` has met so far, in this process."""
+        return self._runtime.pipeline.bad_rows
+
+    @property
     def current_epoch(self) -> int:
         """The epoch of the last element that `next` returned; before the first, that of the next pass."""
         return self._cursor.epoch
@@ -558,7 +600,7 @@ class Reader:
     @property
     def diagnostics(self) -> dict[str, int]:
         """How many chunks of rows are being read ahead for `next`, as `output_queue_size`."""
-        return {} if self._options.pool_type == "dummy" else {"output_queue_size": self._cursor.queued or 0}
+        return {} if self._runtime.pool.kind == "dummy" else {"output_queue_size": self._cursor.queued or 0}
 
     def reset(self) -> None:
         """Start `num_epochs` whole passes again, as new epochs. It works at any time, and forgets a state.
@@ -645,14 +687,17 @@ class Reader:
 
     def _open(self, listing: Listing, options: ReaderOptions, cache: CacheBase) -> None:
         selection = select_groups(listing, options)
-        self._runtime, self._options = open_parquet(selection, options, cache), options
-        pipeline = self._runtime.pipeline
-        self._cursor = Cursor(self._runtime, pipeline, reader_converter(pipeline))
         self.cache, self.dataset = cache, ParquetDataset(selection.manifest.listing, selection.manifest)
+        self._options = options
+        self._attach(open_parquet(selection, options, cache))
+
+    def _attach(self, runtime: Runtime) -> None:
+        self._runtime, pipeline = runtime, runtime.pipeline
+        self._cursor = Cursor(runtime, pipeline, reader_converter(pipeline))
         self.schema: Unischema = pipeline.output.schema
         self.ngram: NGram | None = pipeline.output.ngram
-        self.num_epochs, self.ragged_fields = options.num_epochs, options.ragged_fields
-        self.batched_output = self.is_batched_reader = options.batched
+        self.num_epochs, self.ragged_fields = pipeline.passes, pipeline.output.ragged_fields
+        self.batched_output = self.is_batched_reader = pipeline.batch is not None
         self._release_when_unused()
 
     def _restart(self, start: State | None) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
-from petastorm_repeat._checks import whole_number
+from petastorm_repeat._checks import warn_caller, whole_number
 from petastorm_repeat._operators.fields import ngram_schemas
 from petastorm_repeat._order.randomness import Purpose, bits, draw_seed
 from petastorm_repeat.reader import Reader
@@ -18,6 +18,7 @@ from petastorm_repeat.reader import Reader
 __all__ = ["WeightedSamplingReader"]
 
 _END = object()
+_BATCHES_TO_WEIGH, _UNEQUAL = 4, 1.5  # One short batch among so many is not taken for a skew.
 
 
 class WeightedSamplingReader:
@@ -28,6 +29,7 @@ class WeightedSamplingReader:
 
     The draws depend only on `seed` and on the number of earlier passes. Without a seed they follow from the
     readers' seeds, so seeded readers make a reproducible mixture. Threads may share it.
+    For exact shares of the rows, with a length and a state, use `mix`.
 
     Args:
         readers: Two or more, with the same fields.
@@ -63,6 +65,8 @@ class WeightedSamplingReader:
         self._step_schemas = {} if self.ngram is None else ngram_schemas(self.ngram, self.schema)
         self._lock = threading.Lock()
         self._passes = 0
+        # Each reader's batches and their rows, until they have been weighed.
+        self._tally = [[0, 0] for _ in self._readers] if self.batched_output else None
         self._rewind()
 
     def __iter__(self) -> WeightedSamplingReader:
@@ -77,6 +81,7 @@ class WeightedSamplingReader:
                 bounds = list(accumulate(self._open_weights))
                 index = bisect.bisect_right(bounds, (self._draws.random_raw() >> 11) / 2**53 * bounds[-1])
                 element = next(self._readers[index], _END)
+                self._weigh(index, element)
                 if element is not _END:
                     return element if index == 0 else self._like_the_first(element)
                 self._open_weights[index] = 0.0
@@ -147,6 +152,23 @@ class WeightedSamplingReader:
     def _rewind(self) -> None:
         self._draws = None  # Made at the first element, so that an unread pass uses no number.
         self._open_weights, self._has_ended = list(self._weights), False
+
+    def _weigh(self, index: int, element: Any) -> None:
+        """Warns once if the batches differ so much in size that the weights do not hold for rows."""
+        if self._tally is None:
+            return
+        if element is not _END:
+            self._tally[index] = [self._tally[index][0] + 1, self._tally[index][1] + len(element[0])]
+        drawn = [each for each, weight in zip(self._tally, self._weights, strict=True) if weight]
+        if min(batches for batches, _ in drawn) < (1 if element is _END else _BATCHES_TO_WEIGH):
+            return
+        sizes, self._tally = [round(rows / batches) for batches, rows in drawn], None
+        if max(sizes) > _UNEQUAL * min(sizes):
+            warn_caller(
+                f"WeightedSamplingReader weighs batches, but its readers' batches have about {sizes} rows, "
+                "so the shares of the rows are not the weights. Use petastorm_repeat.mix, or give the "
+                "readers one batch_size."
+            )
 
     def _like_the_first(self, element: Any) -> Any:
         """The element in the first reader's class and field order, since tf.data goes by position."""

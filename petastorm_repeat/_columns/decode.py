@@ -21,6 +21,7 @@ from petastorm_repeat._columns.buffers import (
 from petastorm_repeat._columns.casts import UnfitValue, cast_numbers
 from petastorm_repeat._columns.encoded import decode_arrays, decode_images, decode_objects
 from petastorm_repeat._columns.fields import as_dtype, declared_dtype, declared_shape, scalar_class
+from petastorm_repeat._columns.image_files import ImageFiles, decode_image_files
 from petastorm_repeat._columns.rebuilding import rebuild_lists
 from petastorm_repeat._schema.codecs import (
     CompressedImageCodec,
@@ -49,6 +50,8 @@ def decode_column(column: Column, field: UnischemaField) -> Column:
         return decode_arrays(array, field, is_npy=method is NdarrayCodec.decode)
     if method is CompressedImageCodec.decode:
         return decode_images(array, field)
+    if method is ImageFiles.decode:
+        return decode_image_files(array, field)
     return decode_objects(array, field, field.codec)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from petastorm_repeat._formats.outlines import outline
@@ -12,6 +12,7 @@ from petastorm_repeat._order.shards import Units
 
 # The description of an order, as the given version of a format has it.
 Describe = Callable[[int], dict[str, Any]]
+WEIGHTS = "rows of each source"  # A reader's state loads where these differ. A tf.data iterator's does not.
 
 
 class OrderDescription:
@@ -28,7 +29,7 @@ class OrderDescription:
     def _describe(self, version: int) -> dict[str, Any]:
         units, options = self._units, self._options
         shuffle, transform, ngram = options.shuffle, options.transform_spec, options.ngram
-        described = {
+        described: dict[str, Any] = {
             "data": self._data,
             "selected rows": f"{units.total_rows}, {digest(units.rows.astype('<i8').tobytes())}",
             "num_epochs": options.num_epochs,
@@ -45,6 +46,10 @@ class OrderDescription:
             "transform_spec on batches": options.batched and getattr(transform, "func", None) is not None,
             "NGram": ngram and f"{ngram.length}, {ngram.delta_threshold}, {ngram.timestamp_overlap}",
         }
+        if ngram and ngram.follows_series:
+            described["NGram"] += f", {ngram.span_row_groups}, {list(ngram.group_by)}"
+        if options.on_bad_row == "skip":
+            described["on_bad_row"] = "skip"
         if options.shard.virtual:  # The batch size of a worker changes with their number.
             described |= {
                 "virtual_shards": options.shard.virtual,
@@ -56,6 +61,28 @@ class OrderDescription:
             pieces = units.piece_rows[units.piece_rows < units.rows].astype("<i8")
             described["pieces of large row groups"] = digest(pieces.tobytes()) if len(pieces) else None
         return described
+
+
+class MixtureDescription:
+    def __init__(
+        self, sources: Mapping[str, Any], seeds: Sequence[int | None], counts: Sequence[int], shards: int
+    ):
+        self._described = {
+            "mixture": list(sources),
+            "the sources' seeds": list(seeds),
+            "rows_per_epoch": sum(counts),
+            WEIGHTS: list(counts),
+            "virtual_shards": shards,  # Without any, each worker counts as one.
+            "num_epochs": next(iter(sources.values()))(2)["num_epochs"],
+            **{
+                f"{key} of {name!r}": each
+                for name, describe in sources.items()
+                for key, each in describe(2).items()
+            },
+        }
+
+    def __call__(self, version: int) -> dict[str, Any]:
+        return self._described
 
 
 def digest(data: bytes | str) -> str:

@@ -11,7 +11,15 @@ from petastorm_repeat._operators.bucket import Bucket, BucketInRuns
 from petastorm_repeat._operators.drop_short_batch import DropShortBatch
 from petastorm_repeat._operators.shuffle import SlidingShuffle
 from petastorm_repeat._order.order import Order
-from petastorm_repeat._order.ranges import PADDING, GlobalEpoch, PassContext, Range, Reordered, ShardEpoch
+from petastorm_repeat._order.ranges import (
+    PADDING,
+    GlobalEpoch,
+    PassContext,
+    Range,
+    Reordered,
+    ShardEpoch,
+    Stretches,
+)
 from petastorm_repeat._order.shards import Part
 
 
@@ -34,7 +42,8 @@ def write_range(each: Range) -> dict[str, Any]:
         "shuffle_buffer_size": order.buffer_size,
     }
     if isinstance(order, GlobalEpoch):
-        return {**place, **within, "first": order.first}
+        mixture = {} if order.stretches is None else {"stretches": order.stretches}
+        return {**place, **within, "first": order.first, **mixture}
     return {**place, **within, "deal": order.assignment, "parts": write_parts(order.parts)}
 
 
@@ -51,13 +60,22 @@ def read_range(values: Mapping[str, Any], order: Order, own: Sequence[PassOperat
         within = Reordered(ranges, operators, PassContext(seed, epoch))
     elif order.shard.virtual:
         buffer_size, first = integer(values["shuffle_buffer_size"]), integer(values["first"])
-        within = GlobalEpoch(*read_shard(values["shard"]), seed, epoch, buffer_size, first)
+        stretches = _read_stretches(*values["stretches"]) if "stretches" in values else None
+        within = GlobalEpoch(*read_shard(values["shard"]), seed, epoch, buffer_size, first, stretches)
     else:
         index, count = read_shard(values["shard"])
         integer(stop, 1, order.shard_rows(index, count))
         assignment, buffer_size = integer(values["deal"]), integer(values["shuffle_buffer_size"])
         within = ShardEpoch(index, count, seed, epoch, assignment, buffer_size, read_parts(values["parts"]))
     return Range(within, integer(values["start"], 0, stop - 1), stop, integer(values["skip"]))
+
+
+def read_integers(values: Sequence[Any]) -> tuple[int, ...]:
+    return tuple(integer(each, None) for each in values)
+
+
+def _read_stretches(starts: Sequence[Any], counts: Sequence[Any]) -> Stretches:
+    return Stretches(read_integers(starts), tuple((integer(at), read_integers(each)) for at, each in counts))
 
 
 def upgrade_range(values: Sequence[Any], buffer_size: int) -> dict[str, Any]:

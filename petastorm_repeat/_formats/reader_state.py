@@ -7,10 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from petastorm_repeat._formats.fingerprints import Describe
+from petastorm_repeat._formats.fingerprints import WEIGHTS, Describe
 from petastorm_repeat._formats.numbers import check_seal, flag, integer, portable, sealed
 from petastorm_repeat._formats.ranges import (
     OtherOperator,
+    read_integers,
     read_parts,
     read_range,
     read_shard,
@@ -21,12 +22,14 @@ from petastorm_repeat._formats.ranges import (
 from petastorm_repeat._operators.base import PassOperator
 from petastorm_repeat._order.options import Shard
 from petastorm_repeat._order.order import Order
+from petastorm_repeat._order.ranges import Quotas
 from petastorm_repeat._order.state import State
 
 FORMAT = "petastorm_repeat.reader_state"
 VERSION = 2
 _CAPACITY = "shuffling_queue_capacity"
-_VIRTUAL, _TABLE_VERSION = _OPTIONAL = ("virtual_shards", "table_version")  # Described only if there is one.
+_VIRTUAL, _TABLE_VERSION, _QUOTAS = "virtual_shards", "table_version", "quotas"
+_OPTIONAL = (_VIRTUAL, _TABLE_VERSION, "on_bad_row", "mixture")  # Described only if there is one.
 _ITERATION = (
     "seed",
     "epoch",
@@ -63,13 +66,13 @@ def read_state(
         )
     ours = portable(describe(int(version)))
     with damage_explained():
+        keys = (*_KEYS, _QUOTAS) if _QUOTAS in values else _KEYS
         if version != 1 or "digest" in values:
-            check_seal(values, _KEYS)
-        values = portable({key: values[key] for key in _KEYS if key in values})
+            check_seal(values, keys)
+        values = portable({key: values[key] for key in keys if key in values})
         values = _upgraded(values, capacity) if version == 1 else values
-        theirs = {name: values["order"][name] for name in ours if name not in _OPTIONAL}
-        for name in _OPTIONAL:
-            theirs[name], ours[name] = values["order"].get(name), ours.get(name)
+        ours = dict.fromkeys(_OPTIONAL) | {name: each for name, each in ours.items() if name != WEIGHTS}
+        theirs = {name: values["order"].get(name) for name in ours}
     check_table_version(theirs[_TABLE_VERSION], ours[_TABLE_VERSION])
     if version == 1 and values[_CAPACITY]:
         theirs["shuffle_buffer_size"] = ours["shuffle_buffer_size"]
@@ -127,6 +130,7 @@ def write_iteration(state: State) -> dict[str, Any]:
         "leftovers": [list(map(write_range, ranges)) for ranges in state.remaining],
         "rows_done": state.rows_done,
         "parts": write_parts(state.parts),
+        **({} if state.quotas is None else {_QUOTAS: state.quotas}),
     }
 
 
@@ -144,6 +148,7 @@ def read_iteration(values: Mapping[str, Any], order: Order, own: Sequence[PassOp
         ),
         rows_done=integer(values["rows_done"]),
         parts=read_parts(values["parts"]),
+        quotas=Quotas(*map(read_integers, values[_QUOTAS])) if _QUOTAS in values else None,
     )
 
 

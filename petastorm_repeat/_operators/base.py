@@ -4,23 +4,51 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple, Protocol, TypeVar
 
 from petastorm_repeat._columns.block import Block
 from petastorm_repeat._order.ranges import PassContext
 
 # Raises once the reader has been stopped, so that a slow transform does not hold up an exit.
 CheckRunning = Callable[[], None]
+T = TypeVar("T")
+
+
+class BadRow(NamedTuple):
+    """A row that could not be decoded or transformed."""
+
+    file: str
+    row: int  # in that file, from 0
+    cause: str
+    row_id: int  # among the rows of the files that were opened, as `row_id_field` counts
+
+
+class Workers(Protocol):
+    def run(self, function: Callable[[Block, CheckRunning], T], block: Block) -> T:
+        """Call a function that may hold the user's code, where the reader's pool runs such code."""
+
+    def map(self, jobs: Iterable[Callable[[], T]]) -> list[T]: ...
+
+    def check_running(self) -> None: ...
 
 
 class BlockOperator(abc.ABC):
     """Makes one block of another, in a worker thread or process. It remembers nothing between blocks."""
 
     keeps_length = True
+    may_be_counted = True  # It can be held to the length, even if it does not promise that.
     needs_whole_units = False
     max_rows = 1 << 16  # in one job
 
     @abc.abstractmethod
     def __call__(self, block: Block, check_running: CheckRunning) -> Block: ...
+
+    def run(self, block: Block, workers: Workers) -> Block:
+        return workers.run(self, block)
+
+    @property
+    def bad_rows(self) -> list[BadRow]:
+        return []
 
     @property
     def knows_row_bytes(self) -> bool:

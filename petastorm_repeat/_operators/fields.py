@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ import pyarrow as pa
 from petastorm_repeat._checks import warn_caller
 from petastorm_repeat._columns import check_fill, infer_field, stored_fill
 from petastorm_repeat._columns.fields import split_lists
+from petastorm_repeat._columns.image_files import image_field
 from petastorm_repeat._columns.remarks import check_readable, warn_of_cautions
 from petastorm_repeat._operators.ngram.definition import resolved, timestamp_name
 from petastorm_repeat._options import ReaderOptions
@@ -22,6 +23,7 @@ from petastorm_repeat._schema.unischema import Unischema, UnischemaField, select
 PADDING_FIELD = "is_padding"
 # Travels with every row until it is decoded, so that an error can name the file and the row.
 STORED_ROW = "\0row"
+PASS_KEY = "\0pass"  # Stands for the seed and the epoch, for a transform that draws random numbers.
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,10 @@ def filled_schema(arrow_schema: pa.Schema, options: ReaderOptions) -> pa.Schema:
 
 def plan_fields(stored: Unischema | None, arrow_schema: pa.Schema, options: ReaderOptions) -> Fields:
     known = known_fields(stored, arrow_schema, options.decode_codecs)
+    check_names("decode_images", options.decode_images, arrow_schema.names)
+    known |= {
+        name: image_field(arrow_schema.field(name), size) for name, size in options.decode_images.items()
+    }
     added = _added_fields(options, known)
     whole = Unischema("inferred_schema" if stored is None else stored._name, [*known.values(), *added])
     ngram = None if options.ngram is None else resolved(options.ngram, whole)
@@ -109,6 +115,14 @@ def plan_fields(stored: Unischema | None, arrow_schema: pa.Schema, options: Read
     return fields
 
 
+def series_fields(fields: Fields) -> Fields:
+    """Only those that tell which windows an NGram has."""
+    known = {**fields.known, **{field.name: field for field in fields.selected}}
+    check_names("group_by", fields.ngram.group_by, known)
+    names = dict.fromkeys([timestamp_name(fields.ngram), *fields.ngram.group_by])
+    return replace(fields, selected=tuple(known[name] for name in names))
+
+
 def check_names(argument: str, names: Iterable[str], available: Iterable[str]) -> None:
     choices = list(available)
     if unknown := [name for name in names if name not in choices]:
@@ -125,11 +139,11 @@ def _added_fields(options: ReaderOptions, known: Mapping[str, UnischemaField]) -
                 f"row_id_field must be a new name, but {options.row_id_field!r} is taken. Choose another."
             )
         added.append(UnischemaField(options.row_id_field, np.int64, ()))
-    if options.shard.remainder == "pad":
+    if options.has_padding:
         if PADDING_FIELD in known:
             raise ValueError(
-                f"shard_remainder='pad' adds the field {PADDING_FIELD!r}, but the dataset has one of that "
-                "name. Rename the column, or use shard_remainder='drop'."
+                f"shard_remainder='pad' and on_bad_row='pad' add the field {PADDING_FIELD!r}, but the "
+                "dataset has one of that name. Rename the column, or use 'drop' and 'skip'."
             )
         added.append(UnischemaField(PADDING_FIELD, np.bool_, ()))
     return added
@@ -165,7 +179,9 @@ def _warn_of_surprises(
             f"The files have the columns {unlisted}, which the stored schema lacks, so they are not read. "
             "Write the metadata again to include them, or pass schema_fields."
         )
-    codecs = {name: stored.fields[name].codec for name in fields.stored_names}
+    codecs = {
+        name: stored.fields[name].codec for name in fields.stored_names if name not in options.decode_images
+    }
     encoded = [name for name, codec in codecs.items() if not isinstance(codec, ScalarCodec | None)]
     if encoded and not options.decode_codecs:
         warn_caller(

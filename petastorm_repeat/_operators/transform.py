@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+import itertools
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from petastorm_repeat._columns import Block, as_returned, from_cells, from_frame, to_cells, to_frame
 from petastorm_repeat._columns.block import each_row
 from petastorm_repeat._operators.base import CheckRunning
 from petastorm_repeat._operators.decode import Decode, decoded
+from petastorm_repeat._operators.fields import PASS_KEY, STORED_ROW
 from petastorm_repeat._schema.sending import SendsFunctions
 from petastorm_repeat._schema.transform import TransformSpec
 from petastorm_repeat._schema.unischema import UnischemaField
@@ -56,26 +60,27 @@ class Retype(_Transform):
 
 @dataclass(frozen=True)
 class RowTransform(_Transform):
-    function: Callable[[dict[str, Any]], Any]
+    function: Callable[..., Any]
 
     max_rows = 256  # It costs time by the row, not by the byte.
 
     def __call__(self, block: Block, check_running: CheckRunning) -> Block:
         selected = self.fields.selected
-        block, names = decoded(block, selected), [field.name for field in selected]
+        generators, names = _generators(block), [field.name for field in selected]
+        block = decoded(block, selected)
 
         def transform(values: tuple[Any, ...]) -> Mapping[str, Any]:
             check_running()
-            return self._transform(dict(zip(names, values, strict=True)))
+            return self._transform(dict(zip(names, values, strict=True)), *next(generators))
 
         rows = each_row(transform, zip(*(to_cells(block.columns[f.name], f) for f in selected), strict=True))
         cells = {name: [row[name] for row in rows] for name in self.fields.schema.fields}
         columns = {name: from_cells(values, self._returned(name, values)) for name, values in cells.items()}
         return Block(columns, block.num_rows)
 
-    def _transform(self, row: dict[str, Any]) -> Mapping[str, Any]:
+    def _transform(self, row: dict[str, Any], *rng: np.random.Generator) -> Mapping[str, Any]:
         ours = {name: row[name] for name in self.fields.added}
-        result = self.function(row)
+        result = self.function(row, *rng)
         if not isinstance(result, Mapping):
             raise TypeError(
                 f"A row reader's TransformSpec.func must return a dict, but returned {type(result).__name__}."
@@ -88,12 +93,13 @@ class RowTransform(_Transform):
 
 @dataclass(frozen=True)
 class BatchTransform(_Transform):
-    function: Callable[[Any], Any]
+    function: Callable[..., Any]
 
     keeps_length = False
 
     def __call__(self, block: Block, check_running: CheckRunning) -> Block:
-        frame = self.function(to_frame(decoded(block, self.fields.selected), self.fields.selected))
+        frame = to_frame(decoded(block, self.fields.selected), self.fields.selected)
+        frame = self.function(frame, *next(_generators(block)))
         if not hasattr(frame, "columns"):
             raise TypeError(
                 "A batch reader's TransformSpec.func must return a DataFrame, but returned "
@@ -101,3 +107,11 @@ class BatchTransform(_Transform):
             )
         self._check_names(frame.columns, ValueError)
         return from_frame(frame, [self._returned(name, frame[name]) for name in self.fields.schema.fields])
+
+
+def _generators(block: Block) -> Iterator[tuple[np.random.Generator, ...]]:
+    """For each row, the function's further arguments."""
+    if PASS_KEY not in block.columns:
+        return itertools.repeat(())
+    keys = zip(block.columns[PASS_KEY], block.columns[STORED_ROW], strict=True)
+    return ((np.random.default_rng([int(key), int(row)]),) for key, row in keys)

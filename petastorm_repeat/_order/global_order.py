@@ -69,19 +69,8 @@ class GlobalOrder(Order):
         index, count, total = order.shard_index, order.shard_count, self.units.total_rows
         # Ranges count from the order's first position, and windows from the start of the epoch.
         before, rows = len(range(index, order.first, count)), len(range(index, total, count))
-        shards = self._sequence(order.seed)[index::count]
-        size = max(order.buffer_size // self.shard.virtual, 1)
-        least = min(_ROUNDS_BYTES / self.bytes_per_row / self.shard.virtual, _MOST_ROUNDS)
-        rounds = size * math.ceil(least / size)
-        step, stored = rounds * len(shards), [self._stored(order, shard) for shard in shards]
-        paths = tuple((order.seed, order.epoch, shard) for shard in shards)
-        first, last = wanted.start + before, min(wanted.stop + before, rows)
-        for start in range(first - first % step, last, step) if first < last else ():
-            first_round = start // len(shards)
-            parts = [_cut(spans, offsets, first_round, first_round + rounds) for spans, offsets in stored]
-            lengths = tuple(sum(span.stop - span.start for span in part) for part in parts)
-            spans, bounds = sum(parts, ()), (start - before, start - before + sum(lengths))
-            yield _Turns(spans, *bounds, None, lengths, paths, first_round, size)
+        if (first := wanted.start + before) < (last := min(wanted.stop + before, rows)):
+            yield from self._own_windows(order, first, last)
         if wanted.stop + before > rows:
             (padding,) = super().windows(PADDING)
             yield replace(padding, start=rows - before, stop=rows - before + 1)
@@ -132,6 +121,22 @@ class GlobalOrder(Order):
                 return None
             rest = between(rest, 0, (stop - start) // self.shard.count)
         return replace(state, remaining=(rest,), rows_done=state.rows_done // self.shard.count)
+
+    def _own_windows(self, order: GlobalEpoch, first: int, last: int) -> Iterator[Window]:
+        """Those that hold the worker's rows `first` to `last`, counted from the start of the epoch."""
+        before = len(range(order.shard_index, order.first, order.shard_count))
+        shards = self._sequence(order.seed)[order.shard_index :: order.shard_count]
+        size = max(order.buffer_size // self.shard.virtual, 1)
+        least = min(_ROUNDS_BYTES / self.bytes_per_row / self.shard.virtual, _MOST_ROUNDS)
+        rounds = size * math.ceil(least / size)
+        step, stored = rounds * len(shards), [self._stored(order, shard) for shard in shards]
+        paths = tuple((order.seed, order.epoch, shard) for shard in shards)
+        for start in range(first - first % step, last, step):
+            first_round = start // len(shards)
+            parts = [_cut(spans, offsets, first_round, first_round + rounds) for spans, offsets in stored]
+            lengths = tuple(sum(span.stop - span.start for span in part) for part in parts)
+            spans, bounds = sum(parts, ()), (start - before, start - before + sum(lengths))
+            yield _Turns(spans, *bounds, None, lengths, paths, first_round, size)
 
     def _as_mine(self, theirs: Shard, ranges: Ranges) -> Ranges:
         """Operators reorder each worker's own rows, so a place in them fits only as many workers."""

@@ -69,6 +69,14 @@ class Order:
             count += int(np.count_nonzero((offsets > start) & (offsets < stop)))
         return count
 
+    def for_saving(self, state: State) -> State:
+        """With all that an order of other weights would need to know of this one."""
+        return state
+
+    def adopted(self, state: State) -> State:
+        """A loaded state, as this order goes on from it."""
+        return state
+
     def for_any_worker(self, state: State) -> tuple[Shard, State]:
         """The state as it is saved, and whose it then is. Only a global order has one for all workers."""
         return self.shard, state

@@ -19,6 +19,8 @@ class Purpose(enum.IntEnum):
     BUCKETS = 6
     ELEMENTS = 7
     TURNS = 8
+    SOURCES = 9
+    ROWS = 10
 
 
 def draw_seed() -> int:

@@ -23,6 +23,25 @@ class ShardEpoch(NamedTuple):
     parts: tuple[Part, ...] = ()
 
 
+class Quotas(NamedTuple):
+    """How far a mixture's sources have come. A change of weights shifts them."""
+
+    counts: tuple[int, ...]  # in each epoch
+    shifts: tuple[int, ...]
+
+    def starts(self, epoch: int) -> tuple[int, ...]:
+        return tuple(shift + epoch * count for count, shift in zip(self.counts, self.shifts, strict=True))
+
+
+class Stretches(NamedTuple):
+    """What one epoch of a mixture takes of each source."""
+
+    starts: tuple[int, ...]
+    counts: tuple[
+        tuple[int, tuple[int, ...]], ...
+    ]  # for the whole epoch, as they stood from each position on
+
+
 class GlobalEpoch(NamedTuple):
     """One worker's positions in the global order of an epoch, from position `first` on."""
 
@@ -32,6 +51,7 @@ class GlobalEpoch(NamedTuple):
     epoch: int
     buffer_size: int
     first: int = 0
+    stretches: Stretches | None = None
 
 
 class PassContext(NamedTuple):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,7 @@ class Span(NamedTuple):
     omitted: int = NOTHING_OMITTED
     is_padding: bool = False
     goes_on: bool = False  # A later span starts where this one stops, so the unit is best kept open.
+    order: Any = None  # that it is read for, with its seed and epoch. None for padding.
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from petastorm_repeat._order.ranges import Ranges
+from petastorm_repeat._order.ranges import Quotas, Ranges
 from petastorm_repeat._order.shards import Part
 
 
@@ -19,6 +19,7 @@ class State:
     # Iterations read to their end since set_epoch; unlike epochs, a peek adds none. None if the shard is
     # empty, since a peek then looks like a whole iteration.
     loops_done: int | None = 0
+    quotas: Quotas | None = None  # of a mixture. None is those with which it was made.
 
     # What an interruption has left.
     passes_done: int = 0

@@ -13,7 +13,7 @@ from petastorm_repeat._order.randomness import draw_seed
 from petastorm_repeat._order.shards import Part
 from petastorm_repeat._order.state import State
 from petastorm_repeat._runtime.pool import renew_after_fork
-from petastorm_repeat._runtime.worker_clock import Key, Loop, WorkerClock
+from petastorm_repeat._runtime.worker_clock import Key, Loop, Origin, WorkerClock
 
 ENDLESS_STRIDE = 1 << 32
 
@@ -53,8 +53,7 @@ class EpochClock:
 
     @property
     def seed(self) -> int:
-        # A StatefulDataLoader loads its state in the worker processes alone.
-        return self._next.seed if self.workers is None or self.given_seed is not None else self.workers.seed
+        return self._origin[0]
 
     @property
     def loaded(self) -> State | None:
@@ -75,10 +74,12 @@ class EpochClock:
 
     def upcoming(self, passes: int | None) -> State:
         """The whole iteration that would begin next."""
-        return replace(self._next, seed=self.seed, passes=passes)
+        seed, quotas = self._origin
+        return replace(self._next, seed=seed, passes=passes, quotas=quotas)
 
     def at_epoch(self, epoch: int, passes: int | None) -> State:
-        return State(self.seed, epoch, epoch, passes)
+        seed, quotas = self._origin
+        return State(seed, epoch, epoch, passes, quotas=quotas)
 
     def begin(self, passes: int | None, start: State | None = None) -> State:
         """Reserve the numbers of all passes at once, so that read-ahead cannot affect the count."""
@@ -118,14 +119,19 @@ class EpochClock:
     def set(self, state: State, *, resume: bool) -> None:
         """Count on after the state's iteration. With `resume`, that iteration is delivered first."""
         with self._lock:
-            self._next = State(state.seed, state.epoch, state.opening_assignment, None, state.loops_done)
+            self._next = State(
+                state.seed, state.epoch, state.opening_assignment, None, state.loops_done, state.quotas
+            )
             self._move_past(state)
             self._loaded, self._start_once = state if resume else None, None
             self._has_used_assignment, self._parts_delivered, self._resumed_datasets = False, set(), Counter()
             self.generation, self._resumed_loops, self._epoch_read = self.generation + 1, 0, None
             if self.workers is not None:
                 self.workers.set(
-                    self.generation, state.seed, self._first_epoch_of_workers, is_resuming=resume
+                    self.generation,
+                    (state.seed, state.quotas),
+                    self._first_epoch_of_workers,
+                    is_resuming=resume,
                 )
 
     def note_reading(self, epoch: int) -> None:
@@ -166,7 +172,7 @@ class EpochClock:
             self.workers = WorkerClock()
             self.workers.set(
                 self.generation,
-                self._next.seed,
+                (self._next.seed, self._next.quotas),
                 self._first_epoch_of_workers,
                 is_resuming=self._loaded is not None,
             )
@@ -185,7 +191,7 @@ class EpochClock:
         advances = self.counts_peeks and not self._reassigns
         epochs = passes or ENDLESS_STRIDE if advances else 0
         if own is not None and key is not None:
-            return own, self.workers.resume(key, count, epochs, own.seed, own.opening_epoch)
+            return own, self.workers.resume(key, count, epochs, (own.seed, own.quotas), own.opening_epoch)
         loop = self.workers.begin(key, count, epochs)
         if not loop.is_resumed:
             return self.at_epoch(loop.epoch, passes), loop
@@ -196,6 +202,11 @@ class EpochClock:
             )
         warn_of_repeats(loop.times_resumed)
         return self._loaded, loop
+
+    @property
+    def _origin(self) -> Origin:
+        """A StatefulDataLoader loads its state in the worker processes alone."""
+        return (self._next.seed, self._next.quotas) if self.workers is None else self.workers.origin
 
     @property
     def _first_epoch_of_workers(self) -> int:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from petastorm_repeat._operators.base import BlockOperator, PassOperator
+from petastorm_repeat._operators.base import BadRow, BlockOperator, PassOperator
 from petastorm_repeat._operators.batch import Batch
 from petastorm_repeat._operators.drop_short_batch import DropShortBatch
 from petastorm_repeat._order.order import Order
@@ -74,6 +74,7 @@ class Pipeline:
     batch: Batch | None = None  # None: elements are rows.
     after_mixing: tuple[BlockOperator, ...] = ()  # on each chunk; they keep the length
     why_not_resumable: str | None = None  # A later step that keeps a count of rows from naming a place.
+    is_counted: bool = False  # Its rows were counted beforehand, so its operators must keep their number.
 
     def adding(self, operator: PassOperator) -> Pipeline:
         return replace(self, operators=(*self.operators, operator))
@@ -84,10 +85,13 @@ class Pipeline:
 
     @property
     def counts_are_known(self) -> bool:
-        keeps_length = self.order.shard.is_counted or all(
-            operator.keeps_length for operator in self.before_mixing
-        )
+        keeps_length = self.is_counted or all(operator.keeps_length for operator in self.before_mixing)
         return self.source.counts_are_live and keeps_length
+
+    @property
+    def bad_rows(self) -> list[BadRow]:
+        operators = (*self.before_mixing, *self.after_mixing)
+        return self.source.bad_rows + [row for operator in operators for row in operator.bad_rows]
 
     @property
     def keeps_source_batches(self) -> bool:

@@ -26,7 +26,7 @@ from petastorm_repeat._runtime.pipeline import Pipeline, Plan
 from petastorm_repeat._runtime.pool import Pool
 from petastorm_repeat._runtime.read_ahead import Job, ReadAhead, Ready
 from petastorm_repeat._runtime.windows import gather
-from petastorm_repeat._sources.base import Oversized, Rows
+from petastorm_repeat._sources.base import Oversized, Read, Rows
 
 # Is told of each window of a range before its rows come, and which of them will.
 Note = Callable[[CountedWindow, range], None]
@@ -53,7 +53,7 @@ def read_chunks(history: History, pool: Pool, gauge: Gauge) -> Generator[Chunk, 
 def apply_each(operators: Sequence[BlockOperator], block: Block, pipeline: Pipeline, pool: Pool) -> Block:
     for operator in operators:
         with pipeline.source.locating_errors(block):
-            block = pool.run(operator, block) if block.num_rows else block
+            block = operator.run(block, pool) if block.num_rows else block
     return block
 
 
@@ -82,22 +82,27 @@ def _jobs(pipeline: Pipeline, pool: Pool, state: State) -> Iterator[Job | Ready]
     """Each window's blocks and then the window itself. None ends a range, and one more ends the pass."""
     if not pipeline.source.is_seekable:
         yield from itertools.repeat(Ready(None))
-    read_of, units = pipeline.source.start_reading(), pipeline.order.units
-    needs_whole_units = any(operator.needs_whole_units for operator in pipeline.before_mixing)
+    read_of = pipeline.source.start_reading()
     while state.has_pass:
         for wanted in _stored_ranges(
             pipeline, between(pipeline.plan(state).ranges, _first_row(pipeline, state))
         ):
             for window in pipeline.order.windows(wanted):
                 for span in window.spans:
-                    read = Span(span.unit, 0, int(units.rows[span.unit])) if needs_whole_units else span
-                    work, nbytes = read_of(read)
-                    load = partial(_load, pipeline, pool, work, span, read)
-                    yield Job(load, nbytes, attrgetter("nbytes"), is_guess=bool(pipeline.before_mixing))
+                    yield span_job(pipeline, pool, read_of, span._replace(order=wanted.order))
                 yield Ready(window)
             yield Ready(None)
         yield Ready(None)
         state = state.next_pass()
+
+
+def span_job(pipeline: Pipeline, pool: Pool, read_of: Callable[[Span], Read], span: Span) -> Job:
+    read = span
+    if any(operator.needs_whole_units for operator in pipeline.before_mixing):
+        read = Span(span.unit, 0, int(pipeline.order.units.rows[span.unit]), order=span.order)
+    work, nbytes = read_of(read)
+    load = partial(_load, pipeline, pool, work, span, read)
+    return Job(load, nbytes, attrgetter("nbytes"), is_guess=bool(pipeline.before_mixing))
 
 
 def _load(pipeline: Pipeline, pool: Pool, work: Callable[[], Rows], span: Span, read: Span) -> Rows:
@@ -107,10 +112,11 @@ def _load(pipeline: Pipeline, pool: Pool, work: Callable[[], Rows], span: Span, 
             return stored
         stored = Block.concat(list(stored.blocks()))  # The user has asked to see it whole.
     block = apply_each(pipeline.before_mixing, stored, pipeline, pool)
-    if pipeline.order.shard.is_counted and block.num_rows != stored.num_rows:
+    if pipeline.is_counted and block.num_rows != stored.num_rows:
         raise ValueError(
-            "With virtual_shards, or a shard_remainder of 'drop' or 'pad', a transform must keep the number "
-            f"of rows, but it made {block.num_rows} of {stored.num_rows}. Drop rows with a predicate."
+            "In a mixture, with virtual_shards, or with a shard_remainder of 'drop' or 'pad', a transform "
+            f"must keep the number of rows, but it made {block.num_rows} of {stored.num_rows}. Drop rows "
+            "with a predicate."
         )
     if read == span:
         return block

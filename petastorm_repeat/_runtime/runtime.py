@@ -11,7 +11,7 @@ from petastorm_repeat._checks import warn_caller, whole_number
 from petastorm_repeat._formats.fingerprints import Describe
 from petastorm_repeat._formats.reader_state import read_state, write_state
 from petastorm_repeat._operators.base import PassOperator
-from petastorm_repeat._order.handover import in_step_with, take_over
+from petastorm_repeat._order.handover import Worker, in_step_with, take_over
 from petastorm_repeat._order.state import State
 from petastorm_repeat._runtime.clock import EpochClock
 from petastorm_repeat._runtime.cursor import Cursor
@@ -119,7 +119,7 @@ class Runtime:
             # Passes that a dataset's repeat() added belong to that dataset, not to the reader's state.
             left = max(epochs - state.passes_done % epochs, len(state.remaining))
             state = replace(state, passes=min(left, state.passes or left))
-        shard, state = self.pipeline.order.for_any_worker(state)
+        shard, state = self.pipeline.order.for_any_worker(self.pipeline.order.for_saving(state))
         return write_state(state, shard, self.describe, capacity)
 
     def parse(
@@ -146,6 +146,10 @@ class Runtime:
             for each in ([saved] if is_own else saved)
         ]
         self.clock.check_seed({state.seed for _, state in workers})
+        return order.adopted(self._own_rest(workers, is_own=is_own, is_in_step=is_in_step))
+
+    def _own_rest(self, workers: Sequence[Worker], *, is_own: bool, is_in_step: bool) -> State:
+        order = self.pipeline.order
         shared = {order.for_this_worker(theirs.shard, state) for theirs, state in workers}
         if len(shared) == 1 and (state := shared.pop()) is not None:
             return state

@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import multiprocessing
+import pickle
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,9 +18,10 @@ from petastorm_repeat._cpython import is_starting_a_process
 
 _REMEMBERED_LOOPS = 256
 _LOCK_TIMEOUT_S = 60
-_SEED_DIGITS = 1240  # as many as a state may hold
+_ORIGIN_BYTES = 1 << 16
 
 Key = tuple[int, int]
+Origin = tuple[int, Any]  # What all epochs of a run share: its seed, and a mixture's quotas.
 
 
 class Loop(ctypes.Structure):
@@ -44,7 +46,7 @@ class _Count(ctypes.Structure):
         ("times_resumed", ctypes.c_int64),
         ("has_finished", ctypes.c_bool),
         ("loops", ctypes.c_int64),
-        ("seed", ctypes.c_char * _SEED_DIGITS),
+        ("origin", ctypes.c_char * _ORIGIN_BYTES),
         ("recent", Loop * _REMEMBERED_LOOPS),
     )
 
@@ -75,17 +77,18 @@ class WorkerClock:
         return self.shared.get_obj().loops
 
     @property
-    def seed(self) -> int:
+    def origin(self) -> Origin:
         with self._locked() as count:
-            return int(count.seed)
+            return pickle.loads(count.origin)
 
     @property
     def next_epoch(self) -> int:
         return self.shared.get_obj().next_epoch
 
-    def set(self, generation: int, seed: int, epoch: int, *, is_resuming: bool) -> None:
+    def set(self, generation: int, origin: Origin, epoch: int, *, is_resuming: bool) -> None:
         with self._locked() as count:
-            count.generation, count.seed, count.next_epoch = generation, b"%d" % seed, epoch
+            count.generation, count.next_epoch = generation, epoch
+            count.origin = pickle.dumps(origin, 0)  # That protocol is text, with no zeros.
             count.is_resuming, count.has_finished, count.times_resumed = is_resuming, False, 0
             for loop in count.recent:
                 # A loop that still expects workers must give them what it gave the others.
@@ -129,11 +132,11 @@ class WorkerClock:
             loop.awaited -= 1
             return loop
 
-    def resume(self, key: Key, workers: int, epochs: int, seed: int, epoch: int) -> Loop:
+    def resume(self, key: Key, workers: int, epochs: int, origin: Origin, epoch: int) -> Loop:
         """For workers that each bring their own state. The first to come sets the count to their loop."""
         with self._locked() as count:
             if not any(old.is_current and old.awaited and tuple(old.key) == key for old in count.recent):
-                self.set(count.generation, seed, epoch, is_resuming=False)
+                self.set(count.generation, origin, epoch, is_resuming=False)
             return self.begin(key, workers, epochs)
 
     def finish(self, loop: Loop, next_epoch: int = 0, *, had_nothing_left: bool = False) -> None:

@@ -26,12 +26,7 @@ def decode_image(data: Any, out: np.ndarray | None = None) -> np.ndarray:
     encoded = np.frombuffer(data, np.uint8)
     if encoded.data[:2] == b"\xff\xd8":
         _check_jpeg(encoded.data)
-    try:
-        image = cv2.imdecode(encoded, cv2.IMREAD_UNCHANGED)
-    except cv2.error:
-        image = None
-    if image is None:
-        raise ValueError(f"The cell's {len(data)} bytes are not an image that OpenCV can decode.")
+    image = _decoded(encoded, cv2.IMREAD_UNCHANGED)
     if out is None:
         return _swap_red_and_blue(image, image)
     if image.ndim == 2 and out.ndim == 3:
@@ -42,6 +37,26 @@ def decode_image(data: Any, out: np.ndarray | None = None) -> np.ndarray:
             f"but the field declares {out.dtype} of shape {out.shape}."
         )
     return _swap_red_and_blue(image, out)
+
+
+def decode_rgb(data: Any, out: np.ndarray | None = None) -> np.ndarray:
+    """Upright, with three channels of eight bits. With `out`, it is resized to fill that."""
+    import cv2
+
+    encoded, flag = np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR
+    if encoded.data[:2] == b"\xff\xd8":
+        # A JPEG decodes faster at a part of its size. Either side may turn out to be the height.
+        shorter_side = _check_jpeg(encoded.data)
+        room = 0 if out is None else shorter_side // max(out.shape[:2])
+        flag = next((getattr(cv2, f"IMREAD_REDUCED_COLOR_{n}") for n in (8, 4, 2) if room >= n), flag)
+    image = _decoded(encoded, flag)
+    if out is not None:
+        height, width = out.shape[:2]
+        shrinks = image.shape[0] > height or image.shape[1] > width
+        image = cv2.resize(
+            image, (width, height), out, interpolation=cv2.INTER_AREA if shrinks else cv2.INTER_LINEAR
+        )
+    return _swap_red_and_blue(image, image)
 
 
 def encode_image(image: np.ndarray, extension: str, quality: int) -> bytearray:
@@ -67,9 +82,21 @@ def encode_image(image: np.ndarray, extension: str, quality: int) -> bytearray:
     return bytearray(encoded)
 
 
-def _check_jpeg(data: memoryview) -> None:
-    """The decoder fills whatever a JPEG file lacks with grey, and reports success."""
-    at = 2
+def _decoded(encoded: np.ndarray, flag: int) -> np.ndarray:
+    import cv2
+
+    try:
+        image = cv2.imdecode(encoded, flag)
+    except cv2.error:
+        image = None
+    if image is None:
+        raise ValueError(f"The cell's {len(encoded)} bytes are not an image that OpenCV can decode.")
+    return image
+
+
+def _check_jpeg(data: memoryview) -> int:
+    """The decoder fills what a JPEG file lacks with grey, and reports success. Gives the shorter side."""
+    at, height, width = 2, 0, 0
     while at + 9 <= len(data) and data[at : at + 2] != _START_OF_SCAN:
         marker = data[at + 1]
         if data[at] != 0xFF or marker in _MARKERS_WITHOUT_LENGTH:
@@ -84,6 +111,7 @@ def _check_jpeg(data: memoryview) -> None:
         at += 2 + (data[at + 2] << 8 | data[at + 3])
     if data[-2:] != _END_OF_IMAGE and _END_OF_IMAGE not in bytes(data[at:]):
         raise ValueError(f"The JPEG image is cut short: its {len(data)} bytes have no end marker.")
+    return min(height, width)
 
 
 def _swap_red_and_blue(image: np.ndarray, out: np.ndarray) -> np.ndarray:

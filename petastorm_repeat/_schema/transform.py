@@ -37,10 +37,14 @@ class TransformSpec(SendsFunctions):
         edit_fields: `(name, numpy_dtype, shape, nullable)` for each field that `func` adds or changes.
         removed_fields: Names that `func` still sees, but the reader does not deliver.
         selected_fields: The only names to deliver, in this order. Not together with `removed_fields`.
+        with_rng: Calls `func(values, rng)` with a NumPy `Generator`. A row's depends on the seed, the epoch
+            and the row alone. A DataFrame's depends on the seed, the epoch and its first row.
 
     Raises:
         ValueError: `func` is no function, or both `removed_fields` and `selected_fields` are given.
     """
+
+    with_rng = False  # for pickles of release 0.1.0
 
     def __init__(
         self,
@@ -48,12 +52,16 @@ class TransformSpec(SendsFunctions):
         edit_fields: Iterable[UnischemaField | Sequence[object]] | None = None,
         removed_fields: Iterable[str] | None = None,
         selected_fields: Iterable[str] | None = None,
+        *,
+        with_rng: bool = False,
     ):
         if func is not None and not callable(func):
             raise ValueError(f"func must be a function or None, but got {func!r}.")
         if removed_fields is not None and selected_fields is not None:
             raise ValueError("Give removed_fields or selected_fields, but not both.")
-        self.func = func
+        if with_rng and func is None:
+            raise ValueError("with_rng=True needs a function to give the generator to, but func is None.")
+        self.func, self.with_rng = func, bool(with_rng)
         self.edit_fields = [] if edit_fields is None else list(edit_fields)
         self.removed_fields = [] if removed_fields is None else _names(removed_fields)
         self.selected_fields = None if selected_fields is None else _names(selected_fields)

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import abc
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple, Protocol, TypeVar
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from petastorm_repeat._columns.block import FAILED_ROW, Block, CellError
-from petastorm_repeat._operators.base import CheckRunning
+from petastorm_repeat._operators.base import BadRow
 from petastorm_repeat._order.shards import Units
 from petastorm_repeat._order.spans import Span
-
-T = TypeVar("T")
 
 
 class Oversized(NamedTuple):
@@ -28,15 +26,6 @@ Rows = Block | Oversized
 Read = tuple[Callable[[], Rows], int]
 
 
-class Workers(Protocol):
-    def run(self, function: Callable[[Block, CheckRunning], T], block: Block) -> T:
-        """Call a function that may hold the user's code, where the reader's pool runs such code."""
-
-    def map(self, jobs: Iterable[Callable[[], T]]) -> list[T]: ...
-
-    def check_running(self) -> None: ...
-
-
 class Source(abc.ABC):
     """Units of stored rows, such as row groups."""
 
@@ -49,6 +38,19 @@ class Source(abc.ABC):
     @abc.abstractmethod
     def start_reading(self) -> Callable[[Span], Read]:
         """A function for one iteration, which calls it for each span in turn."""
+
+    @property
+    def bad_rows(self) -> list[BadRow]:
+        """Those that a source with operators of its own has met."""
+        return []
+
+    def counted(self) -> Source:
+        """The same source, with live counts."""
+        return self
+
+    def address(self, row_id: int) -> tuple[str, int]:
+        """The file of a row, and its place there."""
+        return "", row_id
 
     def read_pass(self) -> Iterator[Block]:
         raise NotImplementedError

@@ -10,7 +10,7 @@ PACKAGE = Path(__file__).parents[2] / "petastorm_repeat"
 LAYERS = [
     {"_spark", "_validation"},
     {"_adapters", "_writing", "_epochs"},
-    {"_opening"},
+    {"_opening", "_mixing"},
     {"_petastorm"},
     {"_runtime"},
     {"_sources"},

@@ -1,3 +1,4 @@
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
@@ -84,3 +85,13 @@ def test_bad_arguments(url):
         ]:
             with pytest.raises(ValueError, match=message):
                 WeightedSamplingReader(pair, weights, until_all_exhausted=True)
+
+
+@pytest.mark.parametrize(("groups", "warns"), [([2] * 9, True), ([2], True), ([40] * 5 + [1], False)])
+def test_batches_of_unequal_size_are_warned_of(tmp_path, groups, warns):
+    urls = [write_ids(tmp_path / "common", [40] * 9), write_ids(tmp_path / "rare", groups)]
+    readers = [make_batch_reader(url, seed=0) for url in urls]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        list(WeightedSamplingReader(readers, [0.5, 0.5], until_all_exhausted=True))
+    assert sum("Use petastorm_repeat.mix" in str(each.message) for each in caught) == warns

@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from petastorm_repeat._adapters.torch.base import LoaderBase
 from petastorm_repeat._adapters.torch.batches import BatchConverter
 from petastorm_repeat._adapters.torch.loops import Loops, load, loop_length, open_reader
-from petastorm_repeat._adapters.torch.ranks import place_in_process_group
+from petastorm_repeat._adapters.torch.ranks import place_in_process_group, warn_if_unsharded
 from petastorm_repeat._checks import whole_number
 from petastorm_repeat._formats.reader_state import table_version_of, virtual_shards_of
 from petastorm_repeat._operators.batch import Batch
@@ -60,7 +61,9 @@ class ParquetLoader(LoaderBase):
         return int(loops.pipeline.length(loops.runtime.clock.upcoming(1)) or 0)
 
     def __iter__(self) -> Iterator[Any]:
-        yield from self._current_loops()
+        loops = self._current_loops()
+        warn_if_unsharded(loops.runtime, place_in_process_group()[1])
+        yield from loops
 
     @property
     def sampler(self) -> ParquetLoader:
@@ -86,8 +89,9 @@ class ParquetLoader(LoaderBase):
 
     @property
     def has_padding(self) -> bool:
-        """Whether some rank may get a padding row."""
-        return self.num_ranks > 1 and not self._options.drop_last
+        """Whether a batch may hold a padding row: on several ranks, or once a bad row has been met."""
+        pipeline = self._current_loops().pipeline
+        return pipeline.output.padding_field is not None and (self.num_ranks > 1 or bool(pipeline.bad_rows))
 
     @property
     def collate_fn(self) -> Callable[[list[Any]], Any] | None:
@@ -171,6 +175,23 @@ class ParquetLoader(LoaderBase):
         if self.reader is not None:
             self.reader.stop()
         self.reader, self._place, self._loops = reader, place, Loops(runtime, pipeline, convert)
+
+
+def loader_of_mixture(mixture: Any, options: LoaderOptions) -> ParquetLoader:
+    pipeline = open_reader(mixture, options.batch_size).pipeline
+    shard = pipeline.order.shard
+    if pipeline.passes != 1 or (shard.remainder == "keep" and pipeline.order.units.total_rows % shard.count):
+        raise ValueError(
+            "Each loop is one epoch, of the same length on all ranks, so a mixture's readers need "
+            f"num_epochs=1 and a shard_remainder of 'drop' or 'pad', but have {pipeline.passes} and "
+            f"{shard.remainder!r}."
+        )
+    options = replace(options, place=(shard.index, shard.count), virtual_shards=shard.virtual)
+    return ParquetLoader(partial(_already_open, mixture), options)
+
+
+def _already_open(reader: Any, *_: Any) -> Any:
+    return reader
 
 
 def _virtual_shards_for(ranks: int, shuffle: bool) -> int:

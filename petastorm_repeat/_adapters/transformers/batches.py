@@ -40,8 +40,9 @@ class _Batches(IterableDataset):
         """The model's arguments. Only a batch that is all padding keeps that, and its flag."""
         if not isinstance(batch, Mapping) or (self._loader.has_padding and PADDING_FIELD not in batch):
             raise ValueError(
-                f"Under Trainer, collate_fn must return a dict, and on several ranks it must keep the rows' "
-                f"{PADDING_FIELD!r}, but it returned {batch!r:.200}. Return that too, or pass drop_last=True."
+                "Under Trainer, collate_fn must return a dict, and where there is padding it must keep the "
+                f"rows' {PADDING_FIELD!r}, but it returned {batch!r:.200}. Return that too, or pass "
+                "drop_last=True."
             )
         inputs = dict(batch)
         padding = torch.as_tensor(inputs.pop(PADDING_FIELD, [False]), dtype=torch.bool).cpu()

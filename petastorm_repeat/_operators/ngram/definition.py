@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from petastorm_repeat._operators.ngram.starts import window_starts
 from petastorm_repeat._schema.unischema import Unischema, UnischemaField, match_unischema_fields
 
 _Gap: TypeAlias = float | Decimal | np.number | datetime.timedelta | np.timedelta64
@@ -20,8 +21,9 @@ class NGram:
     """Given as a row reader's `schema_fields`, makes each sample a window of consecutive rows.
 
     A sample is a dict from every step, least to greatest, to a namedtuple. Windows are formed after the
-    predicate and the transform and before any shuffle. They never span two row groups, each of which must be
-    stored in order of time.
+    predicate and the transform and before any shuffle. By default they never span two row groups, each of
+    which must be stored in order of time. With `span_row_groups` or `group_by`, the reader first reads the
+    stored timestamps of all rows, and puts them in order itself. The number of windows is then known.
 
     Args:
         fields: For each step of the window, the fields, or patterns of names, wanted from that row.
@@ -29,10 +31,16 @@ class NGram:
             bare number counts days for dates, and microseconds for times.
         timestamp_field: The field that orders the rows, or its name.
         timestamp_overlap: If False, a window must also begin after the last kept window ended.
+        span_row_groups: Lets a window run on through row groups and files.
+        group_by: The name of a column that tells series apart, or several. No window spans two series.
 
     Raises:
         ValueError: An argument is not of the kind described.
     """
+
+    # For pickles of release 0.1.0.
+    span_row_groups = False
+    group_by: tuple[str, ...] = ()
 
     def __init__(
         self,
@@ -40,6 +48,9 @@ class NGram:
         delta_threshold: _Gap,
         timestamp_field: UnischemaField | str,
         timestamp_overlap: bool = True,
+        *,
+        span_row_groups: bool = False,
+        group_by: UnischemaField | str | Sequence[UnischemaField | str] | None = None,
     ) -> None:
         _check_steps(fields)
         if not isinstance(delta_threshold, numbers.Number | datetime.timedelta):
@@ -48,6 +59,12 @@ class NGram:
             raise ValueError(f"timestamp_field must be a field or its name, but got {timestamp_field!r}.")
         if not isinstance(timestamp_overlap, bool | np.bool_):
             raise ValueError(f"timestamp_overlap must be True or False, but got {timestamp_overlap!r}.")
+        series: Any = [group_by] if isinstance(group_by, UnischemaField | str) else group_by or []
+        if not isinstance(series, list | tuple) or not all(
+            isinstance(f, UnischemaField | str) for f in series
+        ):
+            raise ValueError(f"group_by must be a field, its name or a list of them, but got {group_by!r}.")
+        self.span_row_groups, self.group_by = bool(span_row_groups), tuple(map(_name, series))
         self._fields: dict[int, list[Any]] = {int(step): list(wanted) for step, wanted in fields.items()}
         self._delta_threshold = delta_threshold
         self._timestamp_field = timestamp_field
@@ -57,6 +74,11 @@ class NGram:
     def length(self) -> int:
         """The number of rows in a window, steps with no fields included."""
         return max(self._fields) - min(self._fields) + 1
+
+    @property
+    def follows_series(self) -> bool:
+        """Whether `span_row_groups` or `group_by` was given."""
+        return self.span_row_groups or bool(self.group_by)
 
     @property
     def fields(self) -> dict[int, list[UnischemaField | str]]:
@@ -189,9 +211,9 @@ class NGram:
 
     def __repr__(self) -> str:
         steps = {step: self.get_field_names_at_timestep(step) for step in sorted(self._fields)}
-        return (
-            f"NGram({steps}, {self._delta_threshold!r}, {timestamp_name(self)!r}, {self.timestamp_overlap})"
-        )
+        given = f"{steps}, {self._delta_threshold!r}, {timestamp_name(self)!r}, {self.timestamp_overlap}"
+        series = f", span_row_groups={self.span_row_groups}, group_by={list(self.group_by)}"
+        return f"NGram({given}{series if self.follows_series else ''})"
 
 
 def resolved(ngram: NGram, schema: Unischema) -> NGram:
@@ -203,56 +225,6 @@ def resolved(ngram: NGram, schema: Unischema) -> NGram:
 
 def timestamp_name(ngram: NGram) -> str:
     return _name(ngram.timestamp_field)
-
-
-def window_starts(ngram: NGram, timestamps: np.ndarray) -> np.ndarray:
-    """The first row of each window that is kept, among the rows of one row group."""
-    steps = ngram.length - 1
-    if len(timestamps) <= steps:
-        return np.zeros(0, np.int64)
-    times = _checked_times(ngram, timestamps)
-    breaks_before = np.concatenate([[0], np.cumsum(_too_far_apart(times, ngram.delta_threshold))])
-    starts = np.flatnonzero(breaks_before[steps:] == breaks_before[: len(times) - steps])
-    if ngram.timestamp_overlap:
-        return starts
-    kept: list[int] = []
-    for start in starts.tolist():
-        if not kept or times[start] > times[kept[-1] + steps]:
-            kept.append(start)
-    return np.array(kept, np.int64)
-
-
-def _checked_times(ngram: NGram, timestamps: np.ndarray) -> np.ndarray:
-    name, times = timestamp_name(ngram), np.asarray(timestamps)
-    has_none = times.dtype == object and any(time is None for time in times)
-    if np.ma.is_masked(timestamps) or has_none or (times != times).any():
-        raise ValueError(
-            f"An NGram's timestamps cannot be null or NaN, but column {name!r} has some. "
-            "Leave those rows out with a predicate or filters."
-        )
-    if times.dtype == object and isinstance(times[0], datetime.date | np.generic):
-        times = np.array([np.datetime64(t) if isinstance(t, datetime.date) else t for t in times])
-    if times.ndim != 1 or times.dtype.kind not in "iufmMO" or isinstance(times[0], str | bytes):
-        raise ValueError(f"An NGram's timestamps must be numbers or times, but {name!r} holds {times[0]!r}.")
-    falls = np.flatnonzero(times[1:] < times[:-1])
-    if ngram.length > 1 and falls.size:
-        raise NotImplementedError(
-            f"An NGram needs each row group sorted by {name!r}, but {times[falls[0] + 1]} follows "
-            f"{times[falls[0]]}. Sort the rows when you write them."
-        )
-    return times
-
-
-def _too_far_apart(times: np.ndarray, threshold: Any) -> np.ndarray:
-    if times.dtype.kind == "i":
-        times = times.astype(np.uint64)  # The gaps of a rising series then cannot overflow.
-    gaps = times[1:] - times[:-1]
-    if gaps.dtype.kind == "m" and isinstance(threshold, datetime.timedelta):
-        threshold = np.timedelta64(threshold)
-    elif gaps.dtype.kind == "m" and not isinstance(threshold, np.timedelta64):
-        # A bare number counts days for dates and microseconds for times, whatever unit is stored.
-        gaps = gaps / np.timedelta64(1, "D" if np.datetime_data(gaps.dtype)[0] == "D" else "us")
-    return gaps > threshold
 
 
 def _name(field: Any) -> str:

@@ -143,6 +143,12 @@ class Manifest:
         """Where these rows of what `read` gives stand in the stored group."""
         return rows
 
+    def address(self, group: int, row: int) -> tuple[str, int]:
+        """The file of a row of what `read` gives, and its place there."""
+        number = self.group_file[group]
+        before = sum(self._footers[number].group_rows[: self.group_index[group]])
+        return self.files[number].path, int(before + self.stored_positions(group, np.array([row]))[0])
+
     def cache_key(self, group: int, columns: Sequence[str]) -> str:
         file, footer = self.files[self.group_file[group]], self._footers[self.group_file[group]]
         types = [(field.name, str(field.type)) for field in self._projection(group, columns).schema]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 from collections.abc import Callable, Generator, Iterator, Sequence
 from functools import partial
 
@@ -10,12 +11,14 @@ import numpy as np
 import pyarrow as pa
 
 from petastorm_repeat._columns import Block, fill_column, normalize_column
-from petastorm_repeat._operators.fields import PADDING_FIELD, STORED_ROW, Fields
+from petastorm_repeat._operators.base import Workers
+from petastorm_repeat._operators.fields import PADDING_FIELD, PASS_KEY, STORED_ROW, Fields
 from petastorm_repeat._operators.filter import Filter
 from petastorm_repeat._options import ReaderOptions
+from petastorm_repeat._order.randomness import Purpose, bits
 from petastorm_repeat._order.shards import Units
 from petastorm_repeat._order.spans import NOTHING_OMITTED, Span
-from petastorm_repeat._sources.base import Oversized, Read, Rows, Source, Workers
+from petastorm_repeat._sources.base import Oversized, Read, Rows, Source
 from petastorm_repeat._sources.cache.base import CacheBase
 from petastorm_repeat._sources.parquet.groups import STREAM_BUFFERS, TooLarge
 from petastorm_repeat._sources.parquet.open_group import NO_ROWS, OpenGroup, spilled
@@ -48,10 +51,9 @@ class ParquetSource(Source):
         piece_rows = np.where(self._is_large, PIECE_BYTES * rows // np.maximum(group_bytes, 1), rows)
         self.units = Units(rows * selection.is_kept, np.maximum(piece_rows, 1))
         # When lengths must be equal, spans count selected rows; otherwise they count stored rows.
-        self._counts_selected_rows = options.shard.is_counted
-        if self._counts_selected_rows:
+        self._counts_selected_rows, self.counts_are_live = False, not selection.is_undecided.any()
+        if options.shard.is_counted:
             self._count_selected_rows()
-        self.counts_are_live = self._counts_selected_rows or not selection.is_undecided.any()
         files, digest = len(self._manifest.files), self._manifest.fingerprint[:16]
         self.fingerprint = f"{int(rows.sum())} rows in {files} files, {digest}"
         # Of all columns, with the 16 that a row's number and its place in a permutation take.
@@ -97,6 +99,18 @@ class ParquetSource(Source):
         return (
             f"row {rows[0]} of {where}" if len(rows) == 1 else f"rows {rows.min()} to {rows.max()} of {where}"
         )
+
+    def address(self, row_id: int) -> tuple[str, int]:
+        group = int(np.searchsorted(self._first_row, row_id, side="right")) - 1
+        return self._manifest.address(group, row_id - int(self._first_row[group]))
+
+    def counted(self) -> Source:
+        if self._counts_selected_rows:
+            return self
+        source = copy.copy(self)
+        source.units = Units(self.units.rows.copy(), self.units.piece_rows)
+        source._count_selected_rows()  # noqa: SLF001
+        return source
 
     def release(self) -> None:
         self._manifest.release()
@@ -188,8 +202,11 @@ class ParquetSource(Source):
             columns = {n: fill_column(block.columns[n], value, n) for n, value in fills if n in block.columns}
         if options.row_id_field is not None:
             columns[options.row_id_field] = block.columns[STORED_ROW]
-        if options.shard.remainder == "pad":
+        if options.has_padding:
             columns[PADDING_FIELD] = np.full(block.num_rows, span.is_padding)
+        if getattr(options.transform_spec, "with_rng", False):
+            path = (0, 0) if span.is_padding or span.order is None else (span.order.seed, span.order.epoch)
+            columns[PASS_KEY] = np.full(block.num_rows, bits(Purpose.ROWS, *path).random_raw(), np.uint64)
         return block.with_columns(columns)
 
     def _read_selected(self, group: int, start: int = 0, stop: int | None = None) -> Block:
@@ -271,3 +288,4 @@ class ParquetSource(Source):
 
         groups = np.flatnonzero(self._selection.is_undecided)
         self.units.rows[groups] = self._workers.map(partial(count, group) for group in groups.tolist())
+        self._counts_selected_rows = self.counts_are_live = True

@@ -1,0 +1,136 @@
+"""Puts the pipelines of several readers together as one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from petastorm_repeat._columns import decoded_row_bytes
+from petastorm_repeat._formats.fingerprints import MixtureDescription
+from petastorm_repeat._operators.decode import Decode
+from petastorm_repeat._order.mixture import MixtureOrder, apportioned
+from petastorm_repeat._order.options import Shuffle
+from petastorm_repeat._runtime.mixture import Ingredient, MixtureSource
+from petastorm_repeat._runtime.pipeline import Output, Pipeline
+from petastorm_repeat._runtime.pool import Pool
+from petastorm_repeat._runtime.runtime import Runtime
+
+_WINDOW_BYTES = 16 << 20
+_LEAST_ROUNDS = 8
+# What the mixture takes from its readers, which must therefore agree on it.
+_SHARED: dict[str, Callable[[Pipeline], Any]] = {
+    "cur_shard and shard_count": lambda each: (each.order.shard.index, each.order.shard.count),
+    "virtual_shards": lambda each: each.order.shard.virtual or None,
+    "shard_remainder": lambda each: each.order.shard.remainder,
+    "num_epochs": lambda each: each.passes,
+    "batch_size": lambda each: each.batch and each.batch.size,
+    "drop_final_batch": lambda each: bool(each.operators),
+    "fields": lambda each: sorted(
+        (field.name, getattr(field.numpy_dtype, "__name__", ""), field.shape) for field in each.output.fields
+    ),
+}
+
+
+def open_mixture(
+    runtimes: Mapping[str, Runtime], weights: Sequence[float], rows: int | None, seed: int | None
+) -> Runtime:
+    pipelines = {name: _counted(name, each) for name, each in runtimes.items()}
+    _check_agreement(pipelines)
+    first, sizes = (
+        next(iter(pipelines.values())),
+        [each.source.units.total_rows for each in pipelines.values()],
+    )
+    if empty := [
+        name for name, size, weight in zip(pipelines, sizes, weights, strict=True) if weight and not size
+    ]:
+        raise ValueError(
+            f"A source with a weight needs rows, but {empty} have none. Give those the weight 0."
+        )
+    rows = sum(sizes) if rows is None else rows
+    shard = replace(first.order.shard, virtual=first.order.shard.virtual or first.order.shard.count)
+    if rows < shard.count:
+        raise ValueError(f"Every shard needs a row, but got rows_per_epoch={rows} for {shard.count} shards.")
+    if seed is None and shard.count > 1:
+        raise ValueError(
+            "A mixture on several workers needs a seed, but got None. Pass the same to all of them."
+        )
+    output = _output([each.output for each in pipelines.values()])
+    is_stored = all(type(op) is Decode for each in pipelines.values() for op in _operators(each))
+    ingredients = [
+        Ingredient(pipelines[name], each.pool, each.clock.given_seed) for name, each in runtimes.items()
+    ]
+    source = MixtureSource(ingredients, rows, shard.virtual, set(output.arrow_types) if is_stored else ())
+    counts = apportioned(rows, weights)
+    window_rows = max(min(map(_rows_at_once, pipelines.values())), _LEAST_ROUNDS * shard.virtual)
+    order = MixtureOrder(source.units, Shuffle(), shard, counts=counts, window_rows=window_rows)
+    pipeline = Pipeline(source, output, order, first.passes, operators=first.operators, batch=first.batch)
+    describe = MixtureDescription(
+        {name: each.describe for name, each in runtimes.items()},
+        [each.clock.given_seed for each in runtimes.values()],
+        counts,
+        shard.virtual,
+    )
+    pools = [each.pool for each in runtimes.values()]
+    kind = "dummy" if all(pool.kind == "dummy" for pool in pools) else "thread"
+    return Runtime(pipeline, Pool(kind, max(pool.threads for pool in pools)), seed, describe)
+
+
+def _operators(pipeline: Pipeline) -> tuple[Any, ...]:
+    return (*pipeline.before_mixing, *pipeline.after_mixing)
+
+
+def _counted(name: str, runtime: Runtime) -> Pipeline:
+    """With its selected rows counted, and its transform held to their number."""
+    runtime.check_running()
+    pipeline, shard = runtime.pipeline, runtime.pipeline.order.shard
+    unfit = {
+        "is a mixture itself; pass its readers": isinstance(pipeline.source, MixtureSource),
+        "has reshard_each_epoch; leave that out": shard.each_epoch,
+        "has no batch_size; pass one, since weights count rows": pipeline.keeps_source_batches,
+        "has a loaded state; load the mixture's state into the mixture": runtime.clock.loaded is not None,
+        "has an unknown length; pass on_bad_row='pad', or give its NGram span_row_groups=True": not all(
+            operator.may_be_counted for operator in pipeline.before_mixing
+        ),
+    }
+    for problem in filter(unfit.get, unfit):
+        raise ValueError(f"The reader {name!r} cannot be mixed: it {problem}.")
+    source = pipeline.source.counted()
+    return replace(
+        pipeline, source=source, order=replace(pipeline.order, units=source.units), is_counted=True
+    )
+
+
+def _check_agreement(pipelines: Mapping[str, Pipeline]) -> None:
+    (first, one), *others = pipelines.items()
+    for what, value_of in _SHARED.items():
+        for name, other in others:
+            if value_of(other) != value_of(one):
+                raise ValueError(
+                    f"The readers of a mixture must have the same {what}, but {first!r} has {value_of(one)} "
+                    f"and {name!r} has {value_of(other)}. Open them alike."
+                )
+
+
+def _output(outputs: Sequence[Output]) -> Output:
+    first = outputs[0]
+    types = {
+        name: kind
+        for name, kind in first.arrow_types.items()
+        if all(each.arrow_types.get(name) == kind for each in outputs)
+    }
+    return replace(
+        first,
+        mixed_fields={field.name: field._replace(codec=None) for field in first.fields},
+        arrow_types=types,
+        ragged_fields=tuple(dict.fromkeys(name for each in outputs for name in each.ragged_fields)),
+    )
+
+
+def _rows_at_once(pipeline: Pipeline) -> int:
+    """A mixture's window holds finished rows, so it is as small as a chunk."""
+    stored = pipeline.source.bytes_per_row
+    decoded = sum(
+        decoded_row_bytes(field, stored) for field in pipeline.output.fields if field.codec and field.shape
+    )
+    return min([int(_WINDOW_BYTES / max(stored, decoded)), *(op.max_rows for op in _operators(pipeline))])
