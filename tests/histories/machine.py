@@ -190,7 +190,7 @@ class Histories(RuleBasedStateMachine):
         try:
             states = [owner.state_dict(consumed=count) for owner, count in zip(owners, counts, strict=True)]
         except ValueError:
-            if kind != "torch dataset":  # That has no state of its own, and may refuse.
+            if kind != "torch dataset":  # Its reader may not know which loop is meant.
                 raise
             return False
         return self._keep(states, loop.rest.after(counts))

@@ -8,8 +8,10 @@ import torch
 from hypothesis import strategies as st
 
 from petastorm_repeat import TransformSpec, make_batch_reader, make_petastorm_dataset, make_reader
+from petastorm_repeat.ngram import NGram
 from petastorm_repeat.predicates import in_lambda
 from petastorm_repeat.pytorch import DataLoader, ReaderDataset
+from tests.support.images import file_of, picture
 
 GROUP_SIZES = {47: [7, 1, 11, 4, 9, 2, 13], 3: [2, 1]}  # by the number of rows
 LARGEST_GROUP = max(GROUP_SIZES[47])
@@ -29,11 +31,51 @@ def drop_and_double(frame):
     return frame.iloc[places].reset_index(drop=True)
 
 
+def is_readable(number):
+    return number % 6 != 2
+
+
+def draw_into(row, rng):
+    return {**row, "drawn": rng.random()}
+
+
+COLUMNS = {
+    "parity": lambda number: number % 2,
+    "drawn": float,
+    "image": lambda number: file_of(picture(3, 4), "PNG") if is_readable(number) else b"broken",
+}
+IMAGES = {"schema_fields": ["id", "image"], "decode_images": {"image": (2, 2)}}
+PAIRS = NGram({0: ["id"], 1: ["id"]}, 99, "id", span_row_groups=True, group_by="parity")
+FEATURES = {
+    None: {"schema_fields": ["id"]},
+    "random": {"schema_fields": ["id", "drawn"], "transform_spec": TransformSpec(draw_into, with_rng=True)},
+    "skip": {**IMAGES, "on_bad_row": "skip"},
+    "pad": {**IMAGES, "on_bad_row": "pad"},
+    "series": {"schema_fields": PAIRS},
+}
+
+
+class Drawn(int):
+    """An id that differs from itself with another random draw."""
+
+    __hash__ = int.__hash__
+
+    def __new__(cls, number, draw=None):
+        drawn = super().__new__(cls, number)
+        drawn.draw = draw
+        return drawn
+
+    def __eq__(self, other):
+        return int(self) == int(other) and getattr(other, "draw", self.draw) == self.draw
+
+
 def rows_of(element):
     """The ids in a row or batch of any framework, with PADDING for a row that stands for none."""
+    element = element.get(0, element) if isinstance(element, dict) else element  # An NGram's first step.
     columns = element if isinstance(element, dict) else element._asdict()
     ids, is_padding = (np.ravel(np.asarray(columns.get(name, False))) for name in ("id", "is_padding"))
-    return np.where(is_padding, PADDING, ids).tolist()
+    ids = np.where(is_padding, PADDING, ids).tolist()
+    return list(map(Drawn, ids, np.ravel(np.asarray(columns["drawn"])))) if "drawn" in columns else ids
 
 
 def read_rows(elements):
@@ -49,9 +91,16 @@ class Setup:
     has_predicate: bool
     has_transform: bool
     options: dict
+    feature: str | None = None
 
     def open(self, urls, index=0, count=1, **changes):
-        options = {**self.options, "require_non_empty": False, "workers_count": 2, **changes}
+        options = {
+            **self.options,
+            **FEATURES[self.feature],
+            "require_non_empty": False,
+            "workers_count": 2,
+            **changes,
+        }
         if count > 1:
             options.update(cur_shard=index, shard_count=count)
         if self.has_predicate:
@@ -63,6 +112,10 @@ class Setup:
     @property
     def selected(self):
         ids = [n for n in range(self.stored_rows) if is_wanted(n) or not self.has_predicate]
+        if self.feature in ("skip", "pad"):
+            ids = list(filter(is_readable, ids))
+        if self.feature == "series":
+            ids = [n for n in ids if any(later > n and later % 2 == n % 2 for later in ids)]
         return [n for n in ids for _ in range(copies_of(n) if self.has_transform else 1)]
 
     @property
@@ -75,6 +128,8 @@ class Setup:
 
     @property
     def has_length(self):
+        if self.feature in ("skip", "series"):
+            return self.feature == "series"
         return self.options["shard_remainder"] != "keep" or not (self.has_predicate or self.has_transform)
 
     def most_missing(self, workers):
@@ -106,7 +161,15 @@ def setups(draw, keeps_all=False):
     if is_batched and (size := draw(st.sampled_from([None, 3, 5]))):
         options.update(batch_size=size, drop_final_batch=not keeps_all and draw(st.booleans()))
     has_transform = is_batched and remainder == "keep" and draw(rarely())
-    return Setup(draw(st.sampled_from([47] * 7 + [3])), is_batched, draw(rarely()), has_transform, options)
+    fitting = {
+        "random": not is_batched,
+        "skip": remainder == "keep" and not has_transform,
+        "pad": not has_transform,
+        "series": not is_batched and remainder != "pad",
+    }
+    feature = draw(st.sampled_from([None, None, *filter(fitting.get, fitting)]))
+    stored_rows = draw(st.sampled_from([47] * 7 + [3]))
+    return Setup(stored_rows, is_batched, draw(rarely()), has_transform, options, feature)
 
 
 @tf.autograph.experimental.do_not_convert

@@ -13,7 +13,7 @@ from petastorm_repeat import make_petastorm_dataset, make_reader
 from petastorm_repeat.pytorch import DataLoader
 from tests.histories.machine import Histories, paces, worker_counts
 from tests.histories.model import cut, load
-from tests.histories.setups import GROUP_SIZES, READER, Consumer, read_rows, setups, tf_datasets
+from tests.histories.setups import COLUMNS, GROUP_SIZES, READER, Consumer, read_rows, setups, tf_datasets
 from tests.support.datasets import write_ids
 
 # A deal that is used again warns, and so may a resumed dataset that is read again.
@@ -24,11 +24,14 @@ WITHOUT_SHRINKING = [Phase.generate]  # It would take minutes.
 @pytest.fixture(scope="module")
 def urls(tmp_path_factory):
     tf.random.set_seed(None)  # An unseeded reader's shuffle() would follow it, and its seeded twin's not.
-    return {rows: write_ids(tmp_path_factory.mktemp("data"), sizes) for rows, sizes in GROUP_SIZES.items()}
+    return {
+        rows: write_ids(tmp_path_factory.mktemp("data"), sizes, **COLUMNS)
+        for rows, sizes in GROUP_SIZES.items()
+    }
 
 
 def test_any_history_delivers_what_the_list_model_does(urls):
-    limits = settings(max_examples=80, stateful_step_count=20, phases=WITHOUT_SHRINKING)
+    limits = settings(max_examples=100, stateful_step_count=20, phases=WITHOUT_SHRINKING)
     run_state_machine_as_test(lambda: Histories(urls), settings=limits)
 
 
