@@ -1,10 +1,5 @@
-"""What the validator costs: time added to batched pipelines, and memory for each key that it keeps.
+"""What the validator costs: time added to batched pipelines, and memory for each key that it keeps."""
 
-python benchmarks/validator.py [--scale 0.05] [--json]
-"""
-
-import argparse
-import json
 import multiprocessing
 import os
 import statistics
@@ -19,9 +14,11 @@ import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from benchmarks.measuring import show
 from petastorm_repeat import EpochValidator, make_batch_reader
 
 KEPT_EPOCHS = 3
+KEEPS = ("samples", "digest")
 
 
 def write_table(folder, rows):
@@ -37,25 +34,23 @@ def write_arrays(folder, rows):
 
 
 def compare(prepare, dataset, reader, runs):
-    """Medians over pairs of runs, whose order alternates so that drift favours neither side."""
-    validator = EpochValidator("id", reader)
-    epochs = {"plain": prepare(dataset), "watched": prepare(validator.watch(dataset))}
+    """Medians over rounds of runs, whose order turns round so that drift favours none."""
+    validators = {keep: EpochValidator("id", reader, keep=keep) for keep in KEEPS}
+    epochs = {"plain": prepare(dataset)} | {keep: prepare(v.watch(dataset)) for keep, v in validators.items()}
     seconds = {name: [] for name in epochs}
     for run in range(runs + 1):
         for name in sorted(epochs, reverse=run % 2 == 1):
             start = time.perf_counter()
             epochs[name]()
             seconds[name].append(time.perf_counter() - start)
-    report = validator.report()
-    report.assert_exact()
-    assert sum(epoch.complete for epoch in report.epochs) == runs + 1
-    plain, watched = seconds["plain"][1:], seconds["watched"][1:]  # The first pair warms up.
-    return {
-        "rows": reader.num_rows,
-        "plain_seconds": statistics.median(plain),
-        "watched_seconds": statistics.median(watched),
-        "added_percent": 100 * (statistics.median(w / p for p, w in zip(plain, watched, strict=True)) - 1),
-    }
+    plain = np.array(seconds["plain"][1:])  # The first round warms up.
+    result = {"rows": reader.num_rows, "plain_seconds": statistics.median(plain)}
+    for keep, validator in validators.items():
+        report = validator.report()
+        report.assert_exact()
+        assert sum(epoch.complete for epoch in report.epochs) == runs + 1
+        result[f"{keep}_added_percent"] = 100 * (statistics.median(seconds[keep][1:] / plain) - 1)
+    return result
 
 
 def loop(batches):
@@ -125,33 +120,21 @@ def memory(scale):
     }
 
 
-def measure(scale: float = 1.0, runs: int = 7) -> dict:
-    def in_new_process(function, *arguments):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            return pool.submit(function, *arguments).result()
-
-    return {"time": in_new_process(added_time, scale, runs), "memory": in_new_process(memory, scale)}
+def in_new_process(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--scale", type=float, default=1.0, help="the share of the full number of rows")
-    parser.add_argument("--runs", type=int, default=7, help="timed pairs of epochs")
-    parser.add_argument("--json", action="store_true")
-    arguments = parser.parse_args()
-    results = measure(arguments.scale, arguments.runs)
-    if arguments.json:
-        print(json.dumps(results, indent=2))
-        return
-    print("| Pipeline | Rows | Plain | Watched | Added |\n|---|---|---|---|---|")
-    row = "| {} | {rows:,} | {plain_seconds:.3f} s | {watched_seconds:.3f} s | {added_percent:.1f}% |"
-    for name, each in results["time"].items():
-        print(row.format(name, **each))
+def measure(settings):
+    times = in_new_process(added_time, settings.scale, 2 * settings.repeats + 1)
+    kept = in_new_process(memory, settings.scale)
+    rows = [
+        [name, f"{each['plain_seconds']:.2f}", *(f"{each[f'{keep}_added_percent']:.1f}%" for keep in KEEPS)]
+        for name, each in times.items()
+    ]
+    show("Time added by watch()", ["pipeline", "plain seconds", *KEEPS], rows)
     print(
-        "\n{keys:,} integer keys, {epochs} epochs kept: {bytes_per_key_per_epoch:.1f} bytes a key and epoch; "
-        "the report takes {report_seconds_per_epoch:.2f} s an epoch.".format(**results["memory"])
+        "{keys:,} integer keys, {epochs} epochs kept: {bytes_per_key_per_epoch:.1f} bytes a key and epoch; "
+        "the report takes {report_seconds_per_epoch:.2f} s an epoch.".format(**kept)
     )
-
-
-if __name__ == "__main__":
-    main()
+    return {"time": times, "memory": kept}

@@ -6,6 +6,7 @@ import argparse
 import json
 import re
 import sys
+import time
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -17,13 +18,16 @@ from rich.table import Table
 
 from petastorm_repeat import __version__
 from petastorm_repeat._sources.parquet import list_dataset
+from petastorm_repeat._validation.advice import REMEDY
 from petastorm_repeat._validation.inspection import describe_dataset
 from petastorm_repeat.reader import make_batch_reader, make_reader
+from petastorm_repeat.unischema import match_unischema_fields
 from petastorm_repeat.validation import EpochReport, EpochValidator
 
 __all__ = ["main"]
 
 _ROW_ID = "__row__"
+_SECONDS_BETWEEN_LINES = 10
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -72,6 +76,11 @@ def _inspect(arguments: argparse.Namespace) -> int:
         "{rows:,} rows, {files:,} files, {row_groups:,} row groups, {bytes:,} bytes".format(**facts)
     )
     console.print(sizes, columns)
+    if ordered := [column["name"] for column in facts["columns"] if column["sorted"]]:
+        print(
+            f"Stored sorted by: {', '.join(ordered)}. If the label depends on that, each batch holds few "
+            f"labels, and the model forgets the others. `audit --label` measures that. {REMEDY}"
+        )
     return 0
 
 
@@ -85,10 +94,29 @@ def _audit(arguments: argparse.Namespace) -> int:
     return _show(EpochReport.merge(reports) if is_whole else reports[0], arguments)
 
 
+class _Meter:
+    """One shard's progress: a bar on a terminal, and otherwise a line now and then, as a log file wants."""
+
+    def __init__(self, progress: Progress, name: str):
+        self._progress, self._name, self._rows, self._told_at = progress, name, 0, time.monotonic()
+        self._task = progress.add_task(f"{name}: reading the stored keys", total=None)
+
+    def advance(self, rows: int, total: int | None) -> None:
+        self._rows += rows
+        self._progress.update(self._task, description=self._name, completed=self._rows, total=total)
+        if self._progress.disable and time.monotonic() - self._told_at >= _SECONDS_BETWEEN_LINES:
+            self._told_at = time.monotonic()
+            print(f"{self._name}: {self._rows:,}{f' of {total:,}' if total else ''} rows", file=sys.stderr)
+
+    def close(self) -> None:
+        self._progress.remove_task(self._task)
+
+
 def _audit_shard(arguments: argparse.Namespace, shard: int | None, progress: Progress) -> EpochReport:
-    names = [re.escape(name) for name in arguments.key or [_ROW_ID]]
+    key = arguments.key or [_ROW_ID]
+    others = [*(arguments.columns or []), *([re.escape(arguments.label)] if arguments.label else [])]
     options = {
-        "schema_fields": names + (arguments.columns or []),
+        "schema_fields": [*map(re.escape, key), *others],
         "row_id_field": None if arguments.key else _ROW_ID,
         "cur_shard": shard,
         **{
@@ -100,15 +128,18 @@ def _audit_shard(arguments: argparse.Namespace, shard: int | None, progress: Pro
     if not arguments.rows:
         options["decode_codecs"] = True
     with (make_reader if arguments.rows else make_batch_reader)(arguments.url, **options) as reader:
-        key = arguments.key or [_ROW_ID]
-        validator = EpochValidator(key, reader)
-        label = "rows" if shard is None else f"shard {shard}"
-        task = progress.add_task(label, total=reader.num_rows and reader.num_rows * arguments.epochs)
+        if unknown := [pattern for pattern in others if not match_unischema_fields(reader.schema, [pattern])]:
+            raise ValueError(
+                f"No column matches {unknown}. `inspect` lists the columns. For several, repeat --columns."
+            )
+        meter = _Meter(progress, "audit" if shard is None else f"shard {shard}")
+        validator = EpochValidator(key, reader, label=arguments.label, keep=arguments.keep)
+        total = reader.num_rows and reader.num_rows * arguments.epochs
         for epoch in range(arguments.epochs):
             reader.set_epoch(epoch)
             for element in validator.watch(reader.epoch(epoch)):
-                progress.advance(task, 1 if arguments.rows else len(element[0]))
-        progress.remove_task(task)
+                meter.advance(1 if arguments.rows else len(element[0]), total)
+        meter.close()
     return validator.report()
 
 
@@ -146,6 +177,7 @@ _READER_OPTIONS: dict[str, dict[str, Any]] = {
     "shuffle_rows": _SWITCH,
     "shuffle_buffer_size": {"type": int},
     "shuffle_row_drop_partitions": {"type": int},
+    "virtual_shards": {"type": _positive},
     "batch_size": {"type": _positive},
     "drop_final_batch": _SWITCH,
     "shard_count": {
@@ -172,7 +204,7 @@ def _parser() -> argparse.ArgumentParser:
         added.set_defaults(run=run)
         return added
 
-    inspect = command(_inspect, "show a dataset's schema, files, row groups, skew and nulls")
+    inspect = command(_inspect, "show a dataset's schema, files, row groups, skew, nulls and sorting")
     inspect.add_argument("url")
     inspect.add_argument("--storage-options", **_READER_OPTIONS["storage_options"])
 
@@ -180,6 +212,10 @@ def _parser() -> argparse.ArgumentParser:
     audit.add_argument("url")
     audit.add_argument(
         "--key", action="append", help="a key column; repeat it for several (default: row number)"
+    )
+    audit.add_argument("--label", help="a column whose mixing within batches is measured")
+    audit.add_argument(
+        "--keep", choices=("samples", "digest"), default="samples", help="a digest needs little memory"
     )
     audit.add_argument("--epochs", type=_positive, default=2, help="default: 2")
     audit.add_argument(

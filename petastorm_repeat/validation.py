@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
+import numbers
 import os
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
 
 from petastorm_repeat._checks import one_of, optional_whole_number, whole_number
-from petastorm_repeat._validation import diagnosis, keys, page, saved, table
+from petastorm_repeat._validation import advice, diagnosis, keys, page, saved, state, table
+from petastorm_repeat._validation.check import Check
 from petastorm_repeat._validation.epoch import Epoch
-from petastorm_repeat._validation.expected import expectation
+from petastorm_repeat._validation.expected import Request, expectation
 from petastorm_repeat._validation.fields import Key
 from petastorm_repeat._validation.iterables import Watch, watch_iterable
 from petastorm_repeat._validation.judge import LocalTallier, Tallier, judge
-from petastorm_repeat._validation.log import Log, Worker, merge_logs
-from petastorm_repeat._validation.recorder import Recorder
+from petastorm_repeat._validation.log import KEEPS, Log, Worker, merge_logs
+from petastorm_repeat._validation.recorder import Recorder, Values
+from petastorm_repeat._validation.steps import Steps
 from petastorm_repeat._validation.trial import run_epochs
 
 if TYPE_CHECKING:
     import keras
+    import lightning
     import pyarrow as pa
+    import transformers
     from pyspark.sql import SparkSession
 
     from petastorm_repeat.reader import Reader
@@ -32,6 +37,7 @@ _Path = str | os.PathLike[str]
 _KeyArgument = str | Sequence[str] | Callable[..., Any]
 _KeyCollection: TypeAlias = "Iterable[Any] | pa.Array | pa.ChunkedArray"
 _ExpectedArgument: TypeAlias = "_KeyCollection | _Path | Reader | None"
+_OnFault = Literal["warn", "stop", "raise"]
 # The wrapper stands in for the pipeline, with its methods, so it is typed as one.
 _Pipeline = TypeVar("_Pipeline")
 
@@ -45,17 +51,37 @@ class EpochValidator:
         expected: A collection of keys, a dataset's URL, or a reader, whose selection, shard, padding and
             dropped final batch are honoured. Stored keys are read at once, with plain pyarrow. By default,
             the first complete epoch. A key that is there twice is expected twice.
+        label: A field name, or a function from an element to its label or labels: classes, numbers or dates.
+            Each epoch then has a `label_mixing`.
+        keep: "samples" keeps every key. "digest" keeps a fixed amount for each epoch, and names up to about
+            4,000 faulty keys, but has no `samples` and no `mixing`, and checks only whole epochs.
+        share: `(index, count)`, for one of several workers that keep digests. It then reads only its share of
+            the expected keys, and `EpochReport.merge` adds the shares up.
 
     Raises:
-        ValueError: The key is of none of these forms, or cannot be found from the stored rows.
+        ValueError: An argument is of none of these forms, or the key cannot be found from the stored rows.
         TypeError: `expected` is of another kind, or the keys are not integers, text or bytes.
         OSError: The dataset cannot be listed or read.
     """
 
-    def __init__(self, key: _KeyArgument, expected: _ExpectedArgument = None):
-        self._key = Key(key)
-        self._expected = expectation(expected, self._key)
-        self._recorder = Recorder()
+    def __init__(
+        self,
+        key: _KeyArgument,
+        expected: _ExpectedArgument = None,
+        *,
+        label: str | Callable[..., Any] | None = None,
+        keep: Literal["samples", "digest"] = "samples",
+        share: tuple[int, int] | None = None,
+    ):
+        one_of("keep", keep, tuple(KEEPS))
+        if not (label is None or isinstance(label, str) or callable(label)):
+            raise ValueError(f"label must be a field name or a function, but got {label!r}.")
+        if share is not None and (keep != "digest" or expected is None):
+            raise ValueError("share divides the expected digest, so it needs keep='digest' and `expected`.")
+        self._key, self._keep = Key(key), keep
+        self._label = None if label is None else Key(label, "label")
+        self._expected = expectation(expected, Request(self._key, KEEPS[keep], _checked_share(share)))
+        self._recorder = Recorder(KEEPS[keep])
         self._tallier = LocalTallier()
 
     def watch(self, dataset_or_iterable: _Pipeline, *, epoch_size: int | None = None) -> _Pipeline:
@@ -75,31 +101,51 @@ class EpochValidator:
 
         Raises:
             TypeError: It is not iterable, or its keys are not integers, text or bytes.
-            ValueError: `epoch_size` is not a positive integer, or the elements lack the key's field.
+            ValueError: `epoch_size` is not a positive integer, or the elements lack the key's or the label's
+                field.
         """
         epoch_size = optional_whole_number(
             "epoch_size", epoch_size, minimum=1, remedy="Leave it out if each iteration is one epoch."
         )
-        watch = Watch(self._recorder, self._key, epoch_size, self._expected.skips_padding)
+        watch = self._watch(epoch_size)
         tf = sys.modules.get("tensorflow")
         if tf is not None and isinstance(dataset_or_iterable, tf.data.Dataset):
             from petastorm_repeat._validation.tf_data import watch_dataset
 
-            return watch_dataset(dataset_or_iterable, watch)
+            return watch_dataset(dataset_or_iterable, watch, in_bulk=self._keep == "digest")
         return watch_iterable(dataset_or_iterable, watch)
 
-    def record(self, epoch: int, keys: _KeyCollection) -> None:
+    def record(self, epoch: int, keys: _KeyCollection, labels: Iterable[Any] | None = None) -> None:
         """Add keys by hand, such as those of committed steps. Their epoch counts as complete from now on.
 
         Args:
             epoch: The epoch's number, from 0.
             keys: The keys in order of delivery, with a tuple for each key of several parts.
+            labels: One label for each key, for `label_mixing`. The first call's keys count as one batch.
 
         Raises:
             ValueError: `epoch` is not an integer of at least 0, or the keys have the wrong number of parts.
             TypeError: The keys are not integers, text or bytes.
         """
-        self._recorder.record(whole_number("epoch", epoch, minimum=0), self._key.collected(keys))
+        epoch = whole_number("epoch", epoch, minimum=0)
+        self._recorder.record(epoch, Values(self._key.collected(keys).columns, labels=labels))
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that has been recorded, as a dict that JSON can hold. Save it with the reader's state."""
+        return state.as_state(
+            self._recorder.history(self._expected.delivered_rows), self._key.names, self._keep
+        )
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Replace what has been recorded. If the state's last pass is incomplete, the next one continues it.
+
+        Args:
+            state_dict: From `state_dict()` of a validator with the same `key` and `keep`.
+
+        Raises:
+            ValueError: The state is damaged, is of another kind of validator, or has a newer format.
+        """
+        self._recorder.load(state.from_state(state_dict, self._key.names, self._keep))
 
     def report(self, *, allow_missing: int = 0) -> EpochReport:
         """Judge what has been recorded so far. Recording may go on afterwards.
@@ -116,28 +162,31 @@ class EpochValidator:
         allowed = whole_number("allow_missing", allow_missing, minimum=0) + self._expected.allow_missing
         whole, passes = self._expected.whole, self._recorder.passes(self._expected.delivered_rows)
         runs = [one.keys for one in passes] + ([whole.keys] if whole else [])
-        schema = keys.shown_schema([run.table() for run in runs])
+        schema = keys.shown_schema([run.typed() for run in runs])
         worker = Worker(
             passes, self._expected.shard, self._expected.rows, allowed, self._expected.whole_batches
         )
-        return EpochReport(Log(self._key.names, schema, whole, (worker,)), self._tallier)
+        return EpochReport(Log(self._key.names, schema, whole, (worker,), keep=self._keep), self._tallier)
 
-    def assert_exact(self, *, allow_missing: int = 0) -> None:
+    def assert_exact(self, *, allow_missing: int = 0, min_mixing: float | None = None) -> None:
         """Check that there is a complete epoch, and that no pass has a fault.
 
         Args:
             allow_missing: As for `report`.
+            min_mixing: As for `EpochReport.assert_exact`.
 
         Raises:
-            AssertionError: The report is not ok. The message has example keys and the likely cause.
+            AssertionError: The report is not ok, or mixing is too poor. The message has the likely cause.
         """
         __tracebackhide__ = True
-        self.report(allow_missing=allow_missing).assert_exact()
+        self.report(allow_missing=allow_missing).assert_exact(min_mixing=min_mixing)
 
     def keras_callback(
-        self, on_fault: Literal["warn", "stop", "raise"] = "warn", *, allow_missing: int = 0
+        self, on_fault: _OnFault = "warn", *, allow_missing: int = 0
     ) -> keras.callbacks.Callback:
         """Make a callback that checks the report after each Keras epoch, and when training ends.
+
+        Poorly mixed labels are no fault, but they give one warning.
 
         Args:
             on_fault: "warn" warns, "stop" warns and stops training, and "raise" raises an AssertionError.
@@ -146,11 +195,67 @@ class EpochValidator:
         Raises:
             ValueError: An argument has none of the allowed values.
         """
-        one_of("on_fault", on_fault, ("warn", "stop", "raise"))
-        whole_number("allow_missing", allow_missing, minimum=0)
+        check = Check(self, on_fault, allow_missing)
         from petastorm_repeat._validation.keras_callback import EpochCheck
 
-        return EpochCheck(lambda: self.report(allow_missing=allow_missing), on_fault)
+        return EpochCheck(check)
+
+    def lightning_callback(
+        self, on_fault: _OnFault = "warn", *, allow_missing: int = 0
+    ) -> lightning.Callback:
+        """Make a callback that records what Lightning's training step gets, and checks each epoch.
+
+        It takes the place of `watch`. Every rank's validator gets the samples of all ranks, and its state is
+        saved in Lightning's checkpoints.
+
+        Args:
+            on_fault: As for `keras_callback`.
+            allow_missing: How many samples each epoch may lack, over all ranks.
+
+        Raises:
+            ValueError: An argument has none of the allowed values.
+        """
+        check = Check(self, on_fault, allow_missing)
+        from petastorm_repeat._validation.lightning_callback import EpochCheck
+
+        return EpochCheck(Steps(self, self._watch_all_ranks), check)
+
+    def trainer_callback(
+        self, on_fault: _OnFault = "warn", *, allow_missing: int = 0
+    ) -> transformers.TrainerCallback:
+        """As `lightning_callback`, for Hugging Face's Trainer. It records what the model is called with.
+
+        Trainer removes the columns that the model's `forward` does not name. To keep the key, pass
+        `remove_unused_columns=False`; the callback then keeps it from a model that cannot take it.
+
+        Args:
+            on_fault: As for `keras_callback`.
+            allow_missing: How many samples each epoch may lack, over all ranks.
+
+        Raises:
+            ValueError: An argument has none of the allowed values.
+        """
+        check = Check(self, on_fault, allow_missing)
+        from petastorm_repeat._validation.trainer_callback import EpochCheck
+
+        fields = {*self._key.names, *(self._label.names if self._label else ())}
+        return EpochCheck(Steps(self, self._watch_all_ranks), check, fields)
+
+    def _watch(self, epoch_size: int | None) -> Watch:
+        return Watch(self._recorder, self._key, self._label, epoch_size, self._expected.skips_padding)
+
+    def _watch_all_ranks(self, gather: Callable[[Any], list[Any]]) -> Watch:
+        self._expected = self._expected.of_all_workers(gather)
+        return self._watch(None)
+
+
+def _checked_share(share: Any) -> tuple[int, int] | None:
+    match share:
+        case None:
+            return None
+        case (numbers.Integral() as index, numbers.Integral() as count) if 0 <= int(index) < int(count):
+            return (int(index), int(count)) if int(count) > 1 else None
+    raise ValueError(f"share must be (index, count), with 0 <= index < count, but got {share!r}.")
 
 
 class EpochReport:
@@ -170,15 +275,27 @@ class EpochReport:
         self.epochs: list[Epoch] = list(map(Epoch, self._outcomes))
         self.ok: bool = diagnosis.is_exact(self._outcomes)
 
-    def assert_exact(self) -> None:
+    def assert_exact(self, *, min_mixing: float | None = None) -> None:
         """Check that there is a complete epoch, and that no pass has a fault.
 
+        Args:
+            min_mixing: The least `label_mixing` that each complete epoch must have, from 0 to 1. If no labels
+                were recorded, it is the least `mixing`.
+
         Raises:
-            AssertionError: The report is not ok. The message has example keys and the likely cause.
+            AssertionError: The report is not ok, or mixing is too poor or could not be measured. The message
+                has example keys and the likely cause.
+            ValueError: `min_mixing` is not a number from 0 to 1.
         """
         __tracebackhide__ = True
+        if not (min_mixing is None or (isinstance(min_mixing, numbers.Real) and 0 <= min_mixing <= 1)):
+            raise ValueError(f"min_mixing must be a number from 0 to 1, but got {min_mixing!r}.")
         if not self.ok:
             raise AssertionError("\n".join(diagnosis.explanation(self._log, self._outcomes)))
+        if min_mixing is not None and (
+            failure := advice.mixed_less_than(min_mixing, self._log, self._outcomes)
+        ):
+            raise AssertionError(failure)
 
     def save(self, path: _Path) -> None:
         """Write the report as one Parquet file, which appears whole or not at all.
@@ -213,14 +330,15 @@ class EpochReport:
         Args:
             reports: The reports, or the paths of their files.
             spark: A session in which to compare the files. The answer is the same, and only the faulty keys
-                come to this machine, unless `samples` or `save` is used.
+                come to this machine, unless `samples` or `save` is used. Digests are small, and are
+                compared without it.
 
         Returns:
             One report, in which the workers' `allow_missing` add up.
 
         Raises:
-            ValueError: There are no reports, they are of different data or keys, a file is damaged, or
-                `spark` was given with a report in place of a path.
+            ValueError: There are no reports, they are of different data or keys, a file is damaged, a
+                `share` is absent, or `spark` was given with a report in place of a path.
             FileNotFoundError: A file does not exist.
         """
         given = [] if isinstance(reports, str | os.PathLike | EpochReport) else list(reports)
@@ -228,15 +346,8 @@ class EpochReport:
             raise ValueError(
                 f"merge() takes a list of reports or of their paths, but got {given or reports!r}."
             )
-        tallier: Tallier = LocalTallier()
-        if spark is not None:
-            if any(isinstance(each, EpochReport) for each in given):
-                raise ValueError(
-                    "Spark merges files, but got a report. Save each report, and pass the paths."
-                )
-            from petastorm_repeat._validation.spark_tally import SparkTallier
-
-            tallier = SparkTallier(spark)
+        if spark is not None and any(isinstance(each, EpochReport) for each in given):
+            raise ValueError("Spark merges files, but got a report. Save each report, and pass the paths.")
         logs = [
             each._log if isinstance(each, EpochReport) else saved.open_log(each)  # noqa: SLF001  Our own class.
             for each in given
@@ -244,7 +355,12 @@ class EpochReport:
         labels = [
             f"report {i}" if isinstance(each, EpochReport) else str(each) for i, each in enumerate(given)
         ]
-        return cls(merge_logs(logs, labels), tallier)
+        log = merge_logs(logs, labels)
+        if spark is None or log.keep == "digest":
+            return cls(log, LocalTallier())
+        from petastorm_repeat._validation.spark_tally import SparkTallier
+
+        return cls(log, SparkTallier(spark))
 
     def to_html(self, path: _Path) -> None:
         """Write one self-contained page, with each epoch's plot and a table of the faulty keys.

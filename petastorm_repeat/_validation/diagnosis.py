@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from petastorm_repeat._validation import advice
+from petastorm_repeat._validation.digest import MOST_NAMED
 from petastorm_repeat._validation.log import Log
 from petastorm_repeat._validation.outcome import Faults, Outcome
 
@@ -24,6 +26,8 @@ def verdict(log: Log, epochs: Sequence[Outcome]) -> str:
     if not is_exact(epochs):
         faulty = sum(not epoch.ok for epoch in epochs)
         return f"Not exact: faults in {faulty:,} of {_counted(len(epochs), 'pass', 'passes')}."
+    if not all(epoch.faults_named for epoch in complete):
+        return "Counted only: one worker's digest cannot show which samples are repeated or missing."
     dropped = max(epoch.lost for epoch in complete)
     allowed = f", but for up to {dropped:,} that may be missing" if dropped else ""
     each = "no sample repeated" if log.lone_shard else "every sample once"
@@ -44,6 +48,8 @@ def _describe(epoch: Outcome) -> str:
     expected = "" if epoch.expected_count is None else f" of {epoch.expected_count:,} expected"
     kinds = {"repeated": epoch.repeated, "missing": epoch.missing, "unexpected": epoch.unexpected}
     found = [f"{each.total:,} {kind} ({_examples(each)})" for kind, each in kinds.items() if each]
+    if epoch.has_too_many_faults:
+        found.append(f"too many keys differ for a digest, which names up to about {MOST_NAMED:,}")
     return "; ".join([f"{epoch.name} has {_counted(epoch.count, 'sample')}{expected}", *found]) + "."
 
 
@@ -84,6 +90,12 @@ def _cause(log: Log, epochs: Sequence[Outcome], place: int) -> str | None:
             f"a stream that is already repeated: one pass held {epoch.count // size} epochs. "
             f"Pass epoch_size={size} to watch(), or watch before repeat()."
         )
+    is_swapped = repeated and epoch.missing
+    if log.keep == "digest" and (is_swapped or (epoch.has_too_many_faults and not epoch.lost)):
+        return (
+            "a shuffle after a repeat, overlapping shards, or keys that were not expected. "
+            "keep='samples' tells these apart."
+        )
     if repeated and (epoch.missing or not epoch.complete or epoch.count == wanted):
         return (
             "a shuffle after a repeat, or over a reader with num_epochs above 1: its buffer refills from the "
@@ -98,6 +110,11 @@ def _cause(log: Log, epochs: Sequence[Outcome], place: int) -> str | None:
         return "`expected` names other data or another selection than is read, or a step changes the keys."
     if not repeated and epoch.lost:
         return _cause_of_loss(log, epochs, place)
+    if repeated and repeated.total < (epoch.passes[0].batch_size or 0):
+        return (
+            "a sampler that fills the last step with repeated rows, as DistributedSampler and accelerate do. "
+            "Use a loader that flags its padding, such as make_parquet_loader."
+        )
     return None
 
 
@@ -187,6 +204,13 @@ def notes(log: Log, epochs: Sequence[Outcome]) -> list[str]:
         lines.append(
             "The first complete epoch stands for what is expected. Pass `expected` to check that one too."
         )
+    if log.keep == "digest" and any(epoch.repeated for epoch in epochs):
+        lines.append("A digest counts a key that was not expected at all as repeated.")
+    if log.allow_missing > MOST_NAMED and any(epoch.has_too_many_faults for epoch in epochs):
+        lines.append(
+            f"Up to {log.allow_missing:,} samples may be missing, which is more than a digest can check. "
+            "Pad the last batch in place of dropping it, or use keep='samples'."
+        )
     unfinished = [str(epoch.number) for epoch in epochs if epoch.number is not None and not epoch.complete]
     if unfinished:
         lines.append(
@@ -196,6 +220,13 @@ def notes(log: Log, epochs: Sequence[Outcome]) -> list[str]:
 
 
 def explanation(log: Log, epochs: Sequence[Outcome]) -> list[str]:
-    """The verdict, the faults, their likely causes, and what was not checked."""
+    """The verdict, the faults, their likely causes, poor mixing, and what was not checked."""
     likely = [f"Likely cause: {cause}" for cause in causes(log, epochs)]
-    return [verdict(log, epochs), *faults(epochs), *likely, *notes(log, epochs)]
+    mixing = advice.poor_mixing(log, epochs)
+    return [
+        verdict(log, epochs),
+        *faults(epochs),
+        *likely,
+        *([mixing] if mixing else []),
+        *notes(log, epochs),
+    ]

@@ -21,6 +21,8 @@ class Epoch:
         count: The number of samples, padding not counted.
         expected_count: The number that it should have, if known.
         same_order: Whether the order is that of the complete epoch before; None if there is none.
+        faults_named: Whether `duplicates`, `missing` and `unexpected` hold all the faults. False only for a
+            digest: of a part of an epoch, or of an epoch with too many faults to name.
     """
 
     def __init__(self, _outcome: Outcome):
@@ -30,10 +32,15 @@ class Epoch:
         self.count: int = _outcome.count
         self.expected_count: int | None = _outcome.expected_count
         self.same_order: bool | None = _outcome.same_order
+        self.faults_named: bool = _outcome.faults_named
 
     @property
     def samples(self) -> keys.Keys:
-        """The keys in delivery order, as a read-only sequence. Merged: one worker after another."""
+        """The keys in delivery order, as a read-only sequence. Merged: one worker after another.
+
+        Raises:
+            ValueError: Only a digest was kept.
+        """
         outcome = self._outcome
         return keys.Keys(keys.join([one.keys.table() for one in outcome.passes], outcome.schema))
 
@@ -60,11 +67,19 @@ class Epoch:
 
     @property
     def mixing(self) -> float | None:
-        """How far apart in storage two successive samples lie: 0 for neighbours, about 1 for a full shuffle.
+        """How much of the storage a run of samples draws on: 0 in storage order, 1 for a full shuffle.
 
-        None where storage positions are unknown, or there are too few.
+        None where storage positions are unknown, as in a digest, or there are too few.
         """
         return self._outcome.mixing
+
+    @property
+    def label_mixing(self) -> float | None:
+        """How varied a batch's labels are: 0 if they are all the same, 1 if as varied as in a full shuffle.
+
+        None without `label`, or if fewer than two batches or two different labels were seen.
+        """
+        return self._outcome.label_mixing
 
     def __repr__(self) -> str:
         outcome = self._outcome

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
@@ -15,8 +15,10 @@ from petastorm_repeat._schema.stored import ROWGROUPS_INDEX_KEY, load_indexes
 from petastorm_repeat._sources.parquet import Filters, Manifest, list_dataset, load_manifest
 from petastorm_repeat._validation import keys, user_code
 from petastorm_repeat._validation.fields import PADDING, Key
-from petastorm_repeat._validation.log import Expected, Run
+from petastorm_repeat._validation.log import Expected, Kept, whole_of
 from petastorm_repeat._validation.stored import OpenFile, Rows, for_each_file
+
+_RANGE_AT_ONCE = 1 << 19
 
 
 @dataclass(frozen=True)
@@ -34,14 +36,43 @@ class Expectation:
     def delivered_rows(self) -> int | None:
         return None if self.rows is None else self.rows - self.allow_missing
 
+    def of_all_workers(self, gather: Callable[[Any], list[Any]]) -> Expectation:
+        """For a validator that sees every worker's samples. `gather` lists each worker's value."""
+        if self.whole is None or self.shard is None:
+            return self
+        whole = whole_of(gather(self.whole)) if self.whole.share else self.whole
+        allowed = whole.left_out + sum(gather(self.allow_missing))
+        return Expectation(
+            replace(whole, left_out=0), None, whole.keys.count, allowed, skips_padding=self.skips_padding
+        )
 
-def expectation(expected: Any, key: Key) -> Expectation:
+
+@dataclass(frozen=True)
+class Request:
+    """Which of the expected keys to keep, and how."""
+
+    key: Key
+    keep: type[Kept]
+    share: tuple[int, int] | None
+
+    def includes(self, piece: int) -> bool:
+        return self.share is None or piece % self.share[1] == self.share[0]
+
+
+def expectation(expected: Any, request: Request) -> Expectation:
     if expected is None:
         return Expectation()
     if isinstance(expected, str | os.PathLike):
-        return _StoredKeys(load_manifest(list_dataset(expected)), key).read()
-    if hasattr(expected, "_options") and hasattr(expected, "dataset"):
-        return _of_reader(expected, key)
+        found = _StoredKeys(load_manifest(list_dataset(expected)), request).read()
+    elif hasattr(expected, "_options") and hasattr(expected, "dataset"):
+        found = _of_reader(expected, request)
+    else:
+        found = _of_collection(expected, request)
+    # With no shard of a reader's, nothing tells how many rows this one of several workers should have.
+    return replace(found, shard=request.share, rows=None) if request.share and not found.shard else found
+
+
+def _of_collection(expected: Any, request: Request) -> Expectation:
     # Listing a reader or a pipeline would use it up, or never end.
     is_pipeline = hasattr(expected, "last_row_consumed") or hasattr(expected, "element_spec")
     if (
@@ -54,22 +85,28 @@ def expectation(expected: Any, key: Key) -> Expectation:
             f"{type(expected).__module__}.{type(expected).__name__}. For n numbered rows, pass range(n); for "
             "another kind of reader, its URL."
         )
-    run = Run(key.collected(expected))
-    return Expectation(Expected(run), rows=run.count)
+    pieces = [expected]
+    if isinstance(expected, range):
+        pieces = [
+            expected[start : start + _RANGE_AT_ONCE] for start in range(0, len(expected), _RANGE_AT_ONCE)
+        ]
+    own = (piece for number, piece in enumerate(pieces) if request.includes(number))
+    kept = request.keep.joined(request.keep.of(request.key.collected(piece)) for piece in own)
+    return Expectation(Expected(kept, share=request.share), rows=kept.count)
 
 
-def _of_reader(reader: Any, key: Key) -> Expectation:
+def _of_reader(reader: Any, request: Request) -> Expectation:
     options = reader._options  # noqa: SLF001  What was asked for, which no public attribute tells.
     spec = options.transform_spec
-    edited = [field[0] for field in spec.edit_fields if field[0] in key.names] if spec else []
+    edited = [field[0] for field in spec.edit_fields if field[0] in request.key.names] if spec else []
     if edited and spec.func is not None:
         raise ValueError(
             f"The key must be stored as it is delivered, but the reader's TransformSpec makes {edited}. "
             "Open the reader with row_id_field='row' and pass key='row', or pass the expected keys."
         )
-    found = _StoredKeys(reader.dataset.manifest, key, reader).read()
-    assert found.whole is not None
-    shard, total = options.shard, found.whole.keys.count
+    found = _StoredKeys(reader.dataset.manifest, request, reader).read()
+    assert found.whole is not None and found.rows is not None
+    shard, total = options.shard, found.rows
     may_drop_rows = bool(spec and spec.func and options.batched)
     left_out = total % shard.count if shard.remainder == "drop" else 0
     rows = (total - left_out) // shard.count + (shard.index < (total - left_out) % shard.count)
@@ -101,9 +138,10 @@ def _of_reader(reader: Any, key: Key) -> Expectation:
 class _StoredKeys:
     """Reads the key of every row that a reader selects; with no reader, of every row."""
 
-    def __init__(self, manifest: Manifest, key: Key, reader: Any = None):
+    def __init__(self, manifest: Manifest, request: Request, reader: Any = None):
         self._listing = listing = manifest.listing
-        self._key, self._types = key, {field.name: field.type for field in manifest.arrow_schema}
+        self._request, self._key = request, request.key
+        self._types = {field.name: field.type for field in manifest.arrow_schema}
         self._options = options = getattr(reader, "_options", None)
         self._ngram: Any = getattr(reader, "ngram", None)
         self._filters = Filters(options.filters) if options and options.has_filters else None
@@ -120,26 +158,50 @@ class _StoredKeys:
 
     def read(self) -> Expectation:
         listing, filters = self._listing, self._filters
-        if self._row_id or self._groups is not None:
+        if self._row_id or self._groups is not None or self._request.share:
             footers = for_each_file(
                 listing, listing.files, lambda f: (f.parquet.metadata.num_rows, f.parquet.num_row_groups)
             )
             rows, groups = (accumulate(counts, initial=0) for counts in zip(*footers, strict=True))
             self._firsts = dict(zip(map(id, listing.files), zip(rows, groups, strict=True), strict=False))
         files = [file for file in listing.files if filters is None or filters.keeps_file(listing, file)]
-        read = for_each_file(listing, files or listing.files[:1], self._read_file)
-        names = list(dict.fromkeys(name for _, _, each in read for name in each))
+        names: dict[str, None] = {}
+        marks, counts = [], []
+
+        def each_file() -> Iterator[Kept]:
+            for kept, count, mark, own in for_each_file(listing, files or listing.files[:1], self._read_file):
+                names.update(dict.fromkeys(own))
+                marks.append(mark)
+                counts.append(count)
+                yield kept
+
+        kept = self._request.keep.joined(each_file())
         if unknown := [name for name in self._key.names if name not in names and name != self._row_id]:
             raise ValueError(
                 f"The key field {unknown[0]!r} is not a column of {listing.root or listing.paths}, which has "
-                f"{names}. For a key made by row_id_field, pass the reader as `expected`."
+                f"{list(names)}. For a key made by row_id_field, pass the reader as `expected`."
             )
-        run = Run(keys.join([table for tables, _, _ in read for table in tables]).combine_chunks())
-        dataset = hashlib.sha256(b"".join(sorted(mark for _, mark, _ in read))).hexdigest()[:32]
-        return Expectation(Expected(run, dataset), rows=run.count, skips_padding=PADDING not in names)
+        dataset = hashlib.sha256(b"".join(sorted(marks))).hexdigest()[:32]
+        whole = Expected(kept, dataset, share=self._request.share)
+        return Expectation(whole, rows=sum(counts), skips_padding=PADDING not in names)
 
-    def _read_file(self, file: OpenFile) -> tuple[list[pa.Table], bytes, list[str]]:
-        tables = []
+    def _read_file(self, file: OpenFile) -> tuple[Kept, int, bytes, list[str]]:
+        """The keys of this worker's share, and the number of samples in all shares."""
+        counts = []
+
+        def each_group() -> Iterator[Kept]:
+            for number, rows in self._selected_rows(file):
+                if self._request.includes(number):
+                    table = self._keys(rows)
+                    counts.append(table.num_rows)
+                    yield self._request.keep.of(table)
+                else:
+                    counts.append(len(rows if self._ngram is None else self._keys(rows)))
+
+        return self._request.keep.joined(each_group()), sum(counts), file.mark(), file.names
+
+    def _selected_rows(self, file: OpenFile) -> Iterator[tuple[int, Rows]]:
+        """Each row group's number and rows. All stored keys come through here."""
         first_row, first_group = self._firsts.get(id(file.file), (0, 0))
         decode = self._options is None or self._options.decode_codecs
         for group in range(file.parquet.num_row_groups):
@@ -154,8 +216,7 @@ class _StoredKeys:
             if self._groups is None or first_group + group in self._groups:
                 self._select(rows)
                 if len(rows):
-                    tables.append(self._keys(rows))
-        return tables, file.mark(), file.names
+                    yield first_group + group, rows
 
     def _select(self, rows: Rows) -> None:
         options = self._options

@@ -15,9 +15,10 @@ _ABSENT = object()
 
 
 class Key:
-    """A field name, several names or a function."""
+    """A field name, several names or a function. A label is found in the same way."""
 
-    def __init__(self, key: Any):
+    def __init__(self, key: Any, role: str = "key"):
+        self._role = role
         self.function: Callable[..., Any] | None = None
         self.names: tuple[str, ...] = ()
         if isinstance(key, str):
@@ -41,21 +42,20 @@ class Key:
         if isinstance(found, list) and found and isinstance(found[0], tuple):
             return [list(part) for part in zip(*found, strict=True)]
         if found is None:
-            raise TypeError("A key function must return the element's key or keys, but it returned None.")
+            raise TypeError(f"A {self._role} function must return its value or values, but it returned None.")
         return list(found) if isinstance(found, tuple) else [found]
 
     def collected(self, keys: Any) -> pa.Table:
         return collected_keys(keys, len(self.names) or None)
 
-    @staticmethod
-    def _field(element: Any, name: str) -> Any:
+    def _field(self, element: Any, name: str) -> Any:
         value = _find(element, name)
         if value is _ABSENT:
             names = _all_names(element)
             has = f"their fields are {names}" if names else "they have no named fields"
             raise ValueError(
-                f"The key field {name!r} is not in the elements; {has}. Watch the pipeline before the step "
-                "that drops the field, choose another key, or pass a function."
+                f"The {self._role} field {name!r} is not in the elements; {has}. Watch the pipeline before "
+                f"the step that drops the field, choose another {self._role}, or pass a function."
             )
         return value
 

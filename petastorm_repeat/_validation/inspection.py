@@ -6,12 +6,15 @@ import statistics
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import pyarrow as pa
 
 from petastorm_repeat._sources.parquet import Listing, load_manifest
 from petastorm_repeat._validation.stored import OpenFile, for_each_file
+
+_SORTED_SHARE = 0.8  # Under 1, so that files which are each sorted count too.
 
 
 @dataclass(frozen=True)
@@ -20,12 +23,13 @@ class _FileFacts:
     group_bytes: list[int]
     types: dict[str, str]
     present: Counter[str]  # Values that are not null.
+    bounds: dict[str, list[tuple[Any, Any]]]  # The least and the greatest value of each row group.
 
 
 def describe_dataset(listing: Listing) -> dict[str, Any]:
     if listing.partition_schema.names:
         listing = load_manifest(listing).listing  # Footers may correct what the folders suggest.
-    files = for_each_file(listing, listing.files, _facts)
+    files = list(for_each_file(listing, listing.files, _facts))
     group_rows = [rows for file in files for rows in file.group_rows]
     declared = listing.stored_schema.fields if listing.stored_schema else {}
     columns = [
@@ -35,6 +39,8 @@ def describe_dataset(listing: Listing) -> dict[str, Any]:
             "partition": name in listing.partition_schema.names,
             "field": _declared(declared[name]) if name in declared else None,
             "nulls": sum(group_rows) - sum(file.present[name] for file in files),
+            "sorted": len({file.partition.get(name) for file in listing.files}) > 1
+            or _is_sorted([pair for file in files for pair in file.bounds.get(name, ())]),
         }
         for name in dict.fromkeys(name for file in files for name in file.types)
     ]
@@ -55,10 +61,13 @@ def _facts(file: OpenFile) -> _FileFacts:
     footer, partitions = file.parquet.metadata, file.listing.partition_schema
     groups = [footer.row_group(group) for group in range(footer.num_row_groups)]
     present: Counter[str] = Counter()
+    bounds: dict[str, list[tuple[Any, Any]]] = {}
     leaf = 0
     for field in file.schema:
         for number, group in enumerate(groups):
             known = group.column(leaf).statistics
+            if known is not None and known.has_min_max and not field.type.num_fields:
+                bounds.setdefault(field.name, []).append((known.min_raw, known.max_raw))
             # In a nested column the statistics count empty lists and null members too.
             if (
                 known is not None
@@ -86,8 +95,16 @@ def _facts(file: OpenFile) -> _FileFacts:
         else:
             types[name], present[name] = "int64", footer.num_rows  # pandas' index
     return _FileFacts(
-        [group.num_rows for group in groups], [g.total_byte_size for g in groups], types, present
+        [group.num_rows for group in groups], [g.total_byte_size for g in groups], types, present, bounds
     )
+
+
+def _is_sorted(bounds: Sequence[tuple[Any, Any]]) -> bool:
+    """Whether nearly every row group begins where the one before has ended, upwards or downwards."""
+    # Two groups of one and the same value say nothing: a rare label has many of those in any order.
+    pairs = [(a, b) for a, b in pairwise(bounds) if type(a[0]) is type(b[0]) and len({*a, *b}) > 1]
+    rising, falling = sum(a[1] <= b[0] for a, b in pairs), sum(a[0] >= b[1] for a, b in pairs)
+    return bool(pairs) and max(rising, falling) >= _SORTED_SHARE * len(pairs)
 
 
 def _leaves(kind: pa.DataType) -> int:

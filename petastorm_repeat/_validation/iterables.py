@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from petastorm_repeat._validation.fields import Key, padding_flags
-from petastorm_repeat._validation.recorder import Recorder, Stream
+from petastorm_repeat._validation.recorder import Recorder, Stream, Values
 
 
 @dataclass(frozen=True)
@@ -19,11 +19,15 @@ class Watch:
 
     recorder: Recorder
     key: Key
+    label: Key | None
     epoch_size: int | None
     skips_padding: bool
 
-    def padding(self, element: Any) -> Any:
-        return padding_flags(element) if self.skips_padding else None
+    def values(self, element: Any) -> Values:
+        labels, *others = [None] if self.label is None else self.label.parts(element)
+        if others:
+            raise ValueError("A label function must return one label for each sample, but returned a tuple.")
+        return Values(self.key.parts(element), padding_flags(element) if self.skips_padding else None, labels)
 
     def stream(self, length: int | None, *, resumed: bool = False) -> Stream:
         return Stream(self.recorder, self.epoch_size, length, resumed=resumed)
@@ -51,7 +55,7 @@ def _length(source: Any) -> int | None:
 
 def _elements(source: Any, watch: Watch, stream: Stream) -> Iterator[Any]:
     for element in source:
-        stream.add(watch.key.parts(element), watch.padding(element))
+        stream.add(watch.values(element))
         yield element
     stream.end()
 
@@ -131,7 +135,7 @@ class _WatchedIterator(_Watched):
                 stream.end()
                 self._has_ended = True
                 raise
-            self._stream_of_element(stream).add(self._watch.key.parts(element), self._watch.padding(element))
+            self._stream_of_element(stream).add(self._watch.values(element))
             return element
 
     next: Callable[..., Any] = __next__

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from petastorm_repeat._validation.log import Log, Pass, Run
+from petastorm_repeat._validation.digest_tally import DigestReference
+from petastorm_repeat._validation.log import Log, Pass
 from petastorm_repeat._validation.outcome import Outcome
 from petastorm_repeat._validation.tally import Reference, Tally
+
+_REFERENCES: dict[str, Any] = {"samples": Reference, "digest": DigestReference}
 
 
 @dataclass(frozen=True)
 class Comparison:
-    runs: tuple[Run, ...]
+    runs: tuple[Any, ...]  # Of the kind that the reference takes.
     cover: bool
 
 
@@ -47,7 +51,7 @@ def judge(log: Log, tallier: Tallier) -> list[Outcome]:
         Comparison(tuple(one.keys for one in group), group[0].number is not None and shard is None)
         for group in groups
     ]
-    tallies = tallier(Reference(pieces, log.schema), comparisons) if comparisons else []
+    tallies = tallier(_REFERENCES[log.keep](pieces, log.schema), comparisons) if comparisons else []
 
     epochs: list[Outcome] = []
     previous: tuple[Pass, ...] | None = None

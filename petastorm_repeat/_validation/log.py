@@ -2,24 +2,65 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any, Protocol
 
 import pyarrow as pa
 
 from petastorm_repeat._validation import keys
+from petastorm_repeat._validation.digest import Digest
+from petastorm_repeat._validation.labels import LabelSample
+
+
+class Kept(Protocol):
+    """What is kept of some keys in order. It is immutable."""
+
+    @classmethod
+    def of(cls, table: pa.Table) -> Kept: ...
+
+    @classmethod
+    def joined(cls, parts: Iterable[Any]) -> Kept:
+        """One part after another."""
+
+    def table(self) -> pa.Table:
+        """The keys, or a ValueError if they are not kept."""
+
+    def typed(self) -> pa.Table:
+        """A table from which the keys' types can be told."""
+
+    @property
+    def count(self) -> int: ...
+
+    @property
+    def digest(self) -> str:
+        """A hash of the keys and their order."""
+
+    @property
+    def digest_in_any_order(self) -> str: ...
 
 
 class Run:
-    """Some keys in order, held in memory."""
+    """What keep="samples" keeps: the keys themselves."""
 
     def __init__(self, table: pa.Table):
         self._table = table
         self.count = table.num_rows
 
+    @classmethod
+    def of(cls, table: pa.Table) -> Run:
+        return Run(table)
+
+    @classmethod
+    def joined(cls, parts: Iterable[Run]) -> Run:
+        return Run(keys.join([part.table() for part in parts]))
+
     def table(self) -> pa.Table:
         return self._table
+
+    def typed(self) -> pa.Table:
+        return self.table()
 
     @cached_property
     def digest(self) -> str:
@@ -30,20 +71,25 @@ class Run:
         return keys.digest(keys.in_key_order(keys.join([self.table()], keys.shown_schema([self.table()]))))
 
 
+KEEPS: dict[str, type[Kept]] = {"samples": Run, "digest": Digest}
+
+
 @dataclass(frozen=True)
 class Expected:
-    keys: Run
+    keys: Kept
     dataset: str | None = None  # A hash of the files, where the keys were read from files.
     left_out: int = 0  # By all shards together, as shard_remainder="drop" asks.
     padded: bool = False
     transformed: bool = False  # By a function that we did not run.
+    share: tuple[int, int] | None = None  # Its index and their number, if `keys` is only a share.
 
 
 @dataclass(frozen=True)
 class Pass:
     number: int | None  # None if it was abandoned.
-    keys: Run
+    keys: Kept
     batch_size: int | None = None  # Given if every batch, the last one too, had this size.
+    labels: LabelSample | None = None
 
 
 @dataclass(frozen=True)
@@ -68,6 +114,7 @@ class Log:
     expected: Expected | None
     workers: tuple[Worker, ...]
     merged: bool = False
+    keep: str = "samples"
 
     @property
     def lone_shard(self) -> Worker | None:
@@ -93,18 +140,37 @@ def merge_logs(logs: Sequence[Log], labels: Sequence[str]) -> Log:
     filled = [log.schema for log in logs if any(p.keys.count for w in log.workers for p in w.passes)]
     schema = keys.common_schema(filled) if filled else first.schema
     workers = tuple(worker for log in logs for worker in log.workers)
-    return replace(first, schema=schema, workers=workers, merged=True)
+    expected = first.expected and whole_of([log.expected for log in logs if log.expected])
+    return replace(first, schema=schema, expected=expected, workers=workers, merged=True)
+
+
+def whole_of(given: Sequence[Expected]) -> Expected:
+    """Adds up the workers' shares of the expected keys, if shares are what they have."""
+    first = given[0]
+    if first.share is None:
+        return first
+    shares, count = {each.share: each.keys for each in given}, first.share[1]
+    if absent := [index for index in range(count) if (index, count) not in shares]:
+        raise ValueError(
+            f"All {count} shares of the expected keys are needed, but {len(absent)} are absent, such as "
+            f"share {absent[0]}. Give each worker its own `share`, and merge all their reports at once."
+        )
+    return replace(first, keys=first.keys.joined(shares[index, count] for index in range(count)), share=None)
 
 
 def _difference(one: Log, other: Log) -> str | None:
+    if one.keep != other.keep:
+        return f"they were made with keep={one.keep!r} and keep={other.keep!r}"
     if one.key_names and other.key_names and one.key_names != other.key_names:
         return f"their key fields are {list(one.key_names)} and {list(other.key_names)}"
     if one.expected is None or other.expected is None:
         return None if one.expected is other.expected else "only one was told what to expect"
     ours, theirs = one.expected, other.expected
-    if ours.keys.count != theirs.keys.count:
+    if (ours.share and ours.share[1]) != (theirs.share and theirs.share[1]):
+        return f"they were made with share={ours.share} and share={theirs.share}"
+    if ours.share == theirs.share and ours.keys.count != theirs.keys.count:
         return f"they expect {ours.keys.count:,} and {theirs.keys.count:,} samples"
-    if ours.keys.digest_in_any_order != theirs.keys.digest_in_any_order:
+    if ours.share == theirs.share and ours.keys.digest_in_any_order != theirs.keys.digest_in_any_order:
         return "they expect different keys"
     if ours.dataset and theirs.dataset and ours.dataset != theirs.dataset:
         return "their keys were read from files with different contents"

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from petastorm_repeat._validation import keys
+from petastorm_repeat._validation.labels import label_mixing
 from petastorm_repeat._validation.log import Pass
-from petastorm_repeat._validation.tally import Tally
+from petastorm_repeat._validation.mixing import storage_mixing
+from petastorm_repeat._validation.tally import Naming, Tally
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,8 @@ class Outcome:
         self.same_order = same_order
         self.passes, self.schema, self.tally = passes, schema, tally
         self._allow_missing, self._sets_the_standard = allow_missing, sets_the_standard
+        self.faults_named = tally.naming is Naming.ALL
+        self.has_too_many_faults = complete and tally.naming is Naming.TOO_MANY
 
         seen, wanted = (tally.faults.column(name).to_numpy() for name in ("seen", "wanted"))
         self.repeated = self._faults((seen > wanted) & (wanted > 0), seen - wanted)
@@ -72,7 +77,8 @@ class Outcome:
 
     @property
     def ok(self) -> bool:
-        return not (self.repeated or self.unexpected or self.lost > self._allow_missing or self._surplus)
+        is_miscounted = self.lost > self._allow_missing or self._surplus
+        return not (self.repeated or self.unexpected or is_miscounted or self.has_too_many_faults)
 
     @property
     def lost(self) -> int:
@@ -84,15 +90,16 @@ class Outcome:
     def _surplus(self) -> int:
         return 0 if self.expected_count is None else max(0, self.count - self.expected_count)
 
-    @property
+    @cached_property
     def mixing(self) -> float | None:
-        stored_at = self.tally.stored_at
-        steps = np.abs(np.diff(stored_at))[np.diff(self.tally.delivered_at) == 1]
-        span = int(np.ptp(stored_at)) + 1 if len(stored_at) else 0
-        if self._sets_the_standard or span < 3 or not len(steps):
+        if self._sets_the_standard:
             return None
-        # Two different rows drawn from `span` lie (span + 1) / 3 apart on average.
-        return float(np.clip((steps.mean() - 1) / ((span + 1) / 3 - 1), 0, 1))
+        counts, tally = [one.keys.count for one in self.passes], self.tally
+        return storage_mixing(counts, tally.delivered_at, tally.stored_at, tally.wanted)
+
+    @cached_property
+    def label_mixing(self) -> float | None:
+        return label_mixing([one.labels for one in self.passes if one.labels])
 
     @property
     def name(self) -> str:

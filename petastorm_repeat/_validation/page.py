@@ -10,6 +10,7 @@ import numpy as np
 from petastorm_repeat._validation import diagnosis, table
 from petastorm_repeat._validation.log import Log
 from petastorm_repeat._validation.outcome import Outcome
+from petastorm_repeat._validation.tally import plotted_positions
 
 _MOST_PLOTS, _MOST_MARKS, _MOST_KEYS = 48, 400, 2000
 # The plot's frame within its 300 by 280 picture. Samples that have one position only go in a strip beside it.
@@ -79,11 +80,12 @@ def _table(headings: Sequence[str], rows: Iterable[tuple[str, Sequence[str]]], k
 
 
 def _summary(epochs: Sequence[Outcome]) -> str:
-    return _table(table.HEADINGS, (("" if e.ok else "wrong", table.cells(e)) for e in epochs), "epochs")
+    styles = ("" if epoch.ok else "wrong" for epoch in epochs)
+    return _table(table.headings(epochs), zip(styles, table.rows(epochs), strict=True), "epochs")
 
 
 def _plots(log: Log, epochs: Sequence[Outcome]) -> str:
-    if not epochs:
+    if not epochs or log.keep == "digest":
         return ""
     by_interest = sorted(range(len(epochs)), key=lambda i: (epochs[i].ok, not epochs[i].complete))
     shown = [epochs[i] for i in sorted(by_interest[:_MOST_PLOTS])]
@@ -119,13 +121,14 @@ def _plot(epoch: Outcome, side: str) -> str:
 
     both_times = np.concatenate([repeated.column("first_at"), repeated.column("last_at")])
     lost_at, strangers_at = epoch.missing.column("stored_at"), epoch.unexpected.column("first_at")
+    plotted = np.isin(tally.delivered_at, plotted_positions(epoch.count))
     bottom, right = _TOP + _HEIGHT, _LEFT + _WIDTH
-    title = f"{epoch.name}: {table.cells(epoch)[-1].lower()}"
+    title = f"{epoch.name}: {table.cells(epoch)['result'].lower()}"
     return (
         f'<figure><figcaption class="{"" if epoch.ok else "wrong"}">{title}</figcaption>'
         f'<svg viewBox="0 0 300 280" role="img" aria-label="{title}; {side} against delivery position">'
         f'<rect x="{_LEFT - 3}" y="{_TOP - 3}" width="{_WIDTH + 6}" height="{_HEIGHT + 6}"/>'
-        + marks("sample", tally.delivered_at, tally.stored_at, " few" * (epoch.count < 100))
+        + marks("sample", tally.delivered_at[plotted], tally.stored_at[plotted], " few" * (epoch.count < 100))
         + marks("repeated", both_times, np.tile(repeated.column("stored_at"), 2))
         + marks("missing", np.full(len(lost_at), -1), lost_at)
         + marks("unexpected", strangers_at, np.full(len(strangers_at), -1))
@@ -162,7 +165,7 @@ def _faulty_keys(epochs: Sequence[Outcome]) -> str:
         (
             "",
             (
-                table.cells(epoch)[0],
+                table.cells(epoch)["epoch"],
                 key if isinstance(key, str) else repr(key),
                 kind,
                 f"{seen:,}",

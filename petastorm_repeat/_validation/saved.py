@@ -3,6 +3,8 @@
 Each row is a key: `run` says whose (-1 for the expected keys, then the passes in order), `position` where
 in that run, and `key_0`, `key_1`, ... hold its parts. All else is JSON in the footer. Only what was recorded
 is saved, so a report is computed anew from the file, and a merge of files is the merge of their reports.
+
+Version 2 is written only for digests and labels. Their arrays are the rows of run -2, in the column `data`.
 """
 
 from __future__ import annotations
@@ -19,13 +21,14 @@ import pyarrow as pa
 import pyarrow.fs as pafs
 import pyarrow.parquet as pq
 
-from petastorm_repeat._checks import optional_whole_number, whole_number
+from petastorm_repeat._checks import one_of, optional_whole_number, whole_number
 from petastorm_repeat._sources.parquet import resolve
-from petastorm_repeat._validation import keys
-from petastorm_repeat._validation.log import Expected, Log, Pass, Run, Worker
+from petastorm_repeat._validation import keys, saved_arrays
+from petastorm_repeat._validation.digest import Digest
+from petastorm_repeat._validation.log import KEEPS, Expected, Kept, Log, Pass, Run, Worker
 
-VERSION = 1
-EXPECTED_RUN = -1
+VERSIONS = (1, 2)
+EXPECTED_RUN, _ARRAYS_RUN = -1, -2
 _DESCRIPTION, _CHECKSUM = b"petastorm_repeat.epoch_report", b"petastorm_repeat.epoch_report.sha256"
 _GROUP_ROWS = 1 << 20
 _MOST_DESCRIPTION_BYTES = 64 << 20
@@ -55,37 +58,59 @@ def replacing(url: Any) -> Iterator[Any]:
 
 
 def save_log(log: Log, url: Any) -> None:
+    with replacing(url) as stream:
+        write_log(log, stream)
+
+
+def write_log(log: Log, stream: Any) -> None:
     runs = dict(enumerate(one.keys for worker in log.workers for one in worker.passes))
     if log.expected:
         runs[EXPECTED_RUN] = log.expected.keys
-    description = json.dumps(_describe(log)).encode()
+    arrays: list[bytes] = []
+    described = _describe(log, arrays)
+    description = json.dumps(described).encode()
     metadata = {_DESCRIPTION: description, _CHECKSUM: hashlib.sha256(description).hexdigest().encode()}
-    schema = pa.schema([("run", pa.int32()), ("position", pa.int64()), *log.schema], metadata)
+    data = [("data", pa.large_binary())] if described["version"] > 1 else []
+    schema = pa.schema([("run", pa.int32()), ("position", pa.int64()), *log.schema, *data], metadata)
     options: dict[str, Any] = {
         "use_dictionary": ["run"],
+        "write_statistics": schema.names[: 2 + len(log.schema)],
         "column_encoding": {"position": "DELTA_BINARY_PACKED"},
     }
     if int(pa.__version__.split(".")[0]) >= 15:  # For Spark, which cannot check our own digests.
         options["write_page_checksum"] = True
-    with (
-        replacing(url) as stream,
-        pq.ParquetWriter(stream, schema, compression="zstd", **options) as writer,
-    ):
-        for number, run in runs.items():
-            table = keys.join([run.table()], log.schema)
-            for start in range(0, run.count, _GROUP_ROWS):
+    with pq.ParquetWriter(stream, schema, compression="zstd", **options) as writer:
+
+        def write(number: int, table: pa.Table) -> None:
+            for start in range(0, table.num_rows, _GROUP_ROWS):
                 part = table.slice(start, _GROUP_ROWS)
                 places = [np.full(part.num_rows, number, np.int32), np.arange(start, start + part.num_rows)]
-                writer.write_table(pa.table([*places, *part.columns], schema=schema), _GROUP_ROWS)
+                others = [
+                    part[field.name] if field.name in part.column_names else pa.nulls(len(part), field.type)
+                    for field in list(schema)[2:]
+                ]
+                writer.write_table(pa.table([*places, *others], schema=schema), _GROUP_ROWS)
+
+        for number, run in runs.items():
+            if isinstance(run, Run):
+                write(number, keys.join([run.table()], log.schema))
+        write(_ARRAYS_RUN, pa.table({"data": pa.array(arrays, pa.large_binary())}))
 
 
-def _describe(log: Log) -> dict[str, Any]:
-    def run(one: Run) -> dict[str, Any]:
-        return {"count": one.count, "digest": one.digest}
+def _describe(log: Log, arrays: list[bytes]) -> dict[str, Any]:
+    """Appends to `arrays` what is too large for the footer."""
+
+    def run(one: Kept) -> dict[str, Any]:
+        own = saved_arrays.describe_digest(one, arrays) if isinstance(one, Digest) else {}
+        return {"count": one.count, "digest": one.digest, **own}
+
+    def one_pass(one: Pass) -> dict[str, Any]:
+        labels = {"labels": saved_arrays.describe_labels(one.labels, arrays)} if one.labels else {}
+        return {**run(one.keys), "number": one.number, "batch_size": one.batch_size, **labels}
 
     expected = log.expected
-    return {
-        "version": VERSION,
+    described = {
+        "version": 1,
         "key": log.key_names,
         "merged": log.merged,
         "expected": expected
@@ -96,6 +121,7 @@ def _describe(log: Log) -> dict[str, Any]:
             "left_out": expected.left_out,
             "padded": expected.padded,
             "transformed": expected.transformed,
+            **({"share": expected.share} if expected.share else {}),
         },
         "workers": [
             {
@@ -103,27 +129,37 @@ def _describe(log: Log) -> dict[str, Any]:
                 "shard_rows": worker.shard_rows,
                 "allow_missing": worker.allow_missing,
                 **({"whole_batches": worker.whole_batches} if worker.whole_batches else {}),
-                "passes": [
-                    {**run(p.keys), "number": p.number, "batch_size": p.batch_size} for p in worker.passes
-                ],
+                "passes": list(map(one_pass, worker.passes)),
             }
             for worker in log.workers
         ],
     }
+    return described | {"version": 2, "keep": log.keep} if arrays or log.keep != "samples" else described
 
 
 class _File:
-    def __init__(self, url: Any):
-        self.url = str(url)
-        self.filesystem, self.path = resolve(url)
-        info = self.filesystem.get_file_info(self.path)
-        if not info.is_file:
-            raise FileNotFoundError(
-                f"There is no report file at {self.url}. Pass the path that save() was given."
-            )
-        with self.naming_damage(), self.filesystem.open_input_file(self.path) as handle:
+    def __init__(self, url: Any, content: bytes | None):
+        self.url, self._content = str(url), content
+        if content is None:
+            self.filesystem, self.path = resolve(url)
+            if not self.filesystem.get_file_info(self.path).is_file:
+                raise FileNotFoundError(
+                    f"There is no report file at {self.url}. Pass the path that save() was given."
+                )
+        with self.naming_damage(), self._open() as handle:
             self.footer = pq.read_metadata(handle)
-            self.schema = self.footer.schema.to_arrow_schema()
+            self.schema = pa.schema([f for f in self.footer.schema.to_arrow_schema() if f.name != "data"])
+
+    def _open(self) -> Any:
+        if self._content is None:
+            return self.filesystem.open_input_file(self.path)
+        return pa.BufferReader(self._content)
+
+    def read(self, groups: list[int], columns: list[str]) -> pa.Table:
+        with self._open() as handle:
+            table = pq.ParquetFile(handle).read_row_groups(groups, columns)
+        table.validate(full=True)
+        return table
 
     @contextlib.contextmanager
     def naming_damage(self) -> Iterator[None]:
@@ -158,18 +194,17 @@ class SavedRun(Run):
     def table(self) -> pa.Table:
         if self._loaded is None:
             file = self.file
-            with file.naming_damage(), file.filesystem.open_input_file(file.path) as handle:
-                table = pq.ParquetFile(handle).read_row_groups(self._groups, file.schema.names[2:])
-                table.validate(full=True)
+            with file.naming_damage():
+                table = file.read(self._groups, file.schema.names[2:])
                 if keys.digest(table) != self.digest:
                     raise ValueError("its keys do not match their checksum")
             self._loaded = table.replace_schema_metadata()
         return self._loaded
 
 
-def open_log(url: Any) -> Log:
-    """Reads the footer alone."""
-    file = _File(url)
+def open_log(url: Any, content: bytes | None = None) -> Log:
+    """Reads no keys yet. If the file's `content` is given, `url` only names it in errors."""
+    file = _File(url, content)
     with file.naming_damage():
         metadata = file.footer.metadata or {}
         if _DESCRIPTION not in metadata:
@@ -180,11 +215,11 @@ def open_log(url: Any) -> Log:
         if hashlib.sha256(text).hexdigest().encode() != metadata.get(_CHECKSUM):
             raise ValueError("its description does not match its checksum")
         described = json.loads(text)
-        if described["version"] == VERSION:
+        if described["version"] in VERSIONS:
             return _rebuild(file, described)
     raise ValueError(
-        f"{url} is a report of format version {described['version']!r}, but this release reads version "
-        f"{VERSION}. Upgrade petastorm_repeat."
+        f"{url} is a report of format version {described['version']!r}, but this release reads up to "
+        f"version {VERSIONS[-1]}. Upgrade petastorm_repeat."
     )
 
 
@@ -196,26 +231,31 @@ def _rebuild(file: _File, described: dict[str, Any]) -> Log:
     groups: dict[int, list[int]] = {}
     for group in range(file.footer.num_row_groups):
         statistics = file.footer.row_group(group).column(0).statistics
-        groups.setdefault(getattr(statistics, "min", -2), []).append(group)
+        groups.setdefault(getattr(statistics, "min", -3), []).append(group)
     numbers = iter(range(1 << 31))
+    keep = described.get("keep", "samples")
+    one_of("keep", keep, KEEPS)
+    arrays = file.read(groups[_ARRAYS_RUN], ["data"])["data"].to_pylist() if _ARRAYS_RUN in groups else []
 
-    def run(number: int, entry: dict[str, Any]) -> SavedRun:
+    def run(number: int, entry: dict[str, Any]) -> Kept:
+        if keep == "digest":
+            return saved_arrays.rebuild_digest(entry, arrays, schema)
         return SavedRun(file, number, groups.get(number, []), entry)
+
+    def pair(value: Any) -> tuple[int, int] | None:
+        return (whole_number("shard", value[0]), whole_number("shard", value[1])) if value else None
 
     def count(entry: dict[str, Any], name: str) -> Any:
         return optional_whole_number(name, entry[name], minimum=0)
 
+    def one_pass(entry: dict[str, Any]) -> Pass:
+        labels = saved_arrays.rebuild_labels(entry["labels"], arrays) if "labels" in entry else None
+        return Pass(count(entry, "number"), run(next(numbers), entry), count(entry, "batch_size"), labels)
+
     def worker(entry: dict[str, Any]) -> Worker:
-        passes = [
-            Pass(count(p, "number"), run(next(numbers), p), count(p, "batch_size")) for p in entry["passes"]
-        ]
-        shard = entry["shard"] and (
-            whole_number("shard", entry["shard"][0]),
-            whole_number("shard", entry["shard"][1]),
-        )
         return Worker(
-            tuple(passes),
-            shard or None,
+            tuple(map(one_pass, entry["passes"])),
+            pair(entry["shard"]),
             count(entry, "shard_rows"),
             count(entry, "allow_missing") or 0,
             optional_whole_number("whole_batches", entry.get("whole_batches"), minimum=1),
@@ -223,9 +263,9 @@ def _rebuild(file: _File, described: dict[str, Any]) -> Log:
 
     expected = None
     if (entry := described["expected"]) is not None:
-        flags = bool(entry["padded"]), bool(entry["transformed"])
+        flags = bool(entry["padded"]), bool(entry["transformed"]), pair(entry.get("share"))
         expected = Expected(run(EXPECTED_RUN, entry), entry["dataset"], count(entry, "left_out") or 0, *flags)
     if not described["workers"]:
         raise ValueError("it names no worker")
     workers = tuple(map(worker, described["workers"]))
-    return Log(tuple(map(str, described["key"])), schema, expected, workers, bool(described["merged"]))
+    return Log(tuple(map(str, described["key"])), schema, expected, workers, bool(described["merged"]), keep)

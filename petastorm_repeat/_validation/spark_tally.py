@@ -13,9 +13,9 @@ from pyspark.sql import functions as sql
 
 from petastorm_repeat._validation import keys
 from petastorm_repeat._validation.judge import Comparison
-from petastorm_repeat._validation.log import Run
+from petastorm_repeat._validation.log import Kept
 from petastorm_repeat._validation.saved import SavedRun, damaged
-from petastorm_repeat._validation.tally import FAULT_COLUMNS, Reference, Tally, point_stride
+from petastorm_repeat._validation.tally import FAULT_COLUMNS, Reference, Tally, sampled_positions
 
 _SPARK_TYPES = {pa.int64(): "bigint", pa.uint64(): "decimal(20,0)", keys.TEXT: "string", keys.BYTES: "binary"}
 
@@ -44,7 +44,7 @@ class SparkTallier:
             faults = _by_epoch(
                 self._faults(delivered, wanted, covered).select("epoch", "key.*", *FAULT_COLUMNS)
             )
-            sample = delivered.where("position % stride < 2").join(wanted.where("wanted = 1"), "key")
+            sample = self._sampled(delivered, epochs).join(wanted.where("wanted = 1"), "key")
             points = _by_epoch(sample.select("epoch", "position", "stored_at"))
         finally:
             wanted.unpersist()
@@ -58,6 +58,12 @@ class SparkTallier:
             pairs = np.array(sorted(points.get(epoch, [])), np.int64).reshape(-1, 2)
             tallies.append(Tally(table, total, pairs[:, 0], pairs[:, 1]))
         return tallies
+
+    def _sampled(self, delivered: Any, epochs: Sequence[Sequence[Kept]]) -> Any:
+        positions = [sampled_positions([run.count for run in runs]).tolist() for runs in epochs]
+        lists = self._spark.createDataFrame(list(enumerate(positions)), "epoch int, positions array<long>")
+        chosen = lists.select("epoch", sql.explode("positions").alias("position"))
+        return delivered.join(sql.broadcast(chosen), ["epoch", "position"])
 
     def _faults(self, delivered: Any, wanted: Any, covered: list[int]) -> Any:
         seen = delivered.groupBy("epoch", "key").agg(
@@ -76,19 +82,17 @@ class SparkTallier:
             -1, ["stored_at", "first_at", "last_at"]
         )
 
-    def _rows(self, groups: Sequence[Sequence[Run]], schema: pa.Schema) -> Any:
+    def _rows(self, groups: Sequence[Sequence[Kept]], schema: pa.Schema) -> Any:
         """Every key with its epoch (-1 if expected), its worker's place in that, and its position."""
         files: dict[Any, int] = {}
         places = []
         for epoch, runs in enumerate(groups, start=-1):
-            offset, stride = 0, point_stride(sum(run.count for run in runs))
+            offset = 0
             for piece, run in enumerate(runs):
                 assert isinstance(run, SavedRun)
-                places.append(
-                    (files.setdefault(run.file, len(files)), run.number, epoch, piece, offset, stride)
-                )
+                places.append((files.setdefault(run.file, len(files)), run.number, epoch, piece, offset))
                 offset += run.count
-        columns = "file int, run int, epoch int, piece int, offset long, stride long"
+        columns = "file int, run int, epoch int, piece int, offset long"
         placed = sql.broadcast(self._spark.createDataFrame(places, columns))
         frames = [self._read(file, number, schema) for file, number in files.items()]
         while len(frames) > 1:  # In pairs: a chain of a thousand unions overflows Spark's stack.
@@ -113,7 +117,7 @@ class SparkTallier:
         frame = reader.option("parquet.page.verify-checksum.enabled", "true").parquet(literal)
         return frame.select(sql.lit(number).alias("file"), "run", "position", sql.struct(*parts).alias("key"))
 
-    def _check(self, rows: Any, groups: Sequence[Sequence[Run]]) -> None:
+    def _check(self, rows: Any, groups: Sequence[Sequence[Kept]]) -> None:
         """Spark may be set to skip what it cannot read, and that would look like lost samples."""
         counts = {(row[0], row[1]): row[2] for row in rows.groupBy("epoch", "piece").count().collect()}
         for epoch, runs in enumerate(groups, start=-1):

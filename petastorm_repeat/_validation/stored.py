@@ -101,7 +101,7 @@ def _naming_faults(file: DataFile) -> Iterator[None]:
         ) from error
 
 
-def for_each_file(listing: Listing, files: Sequence[DataFile], job: Callable[[OpenFile], T]) -> list[T]:
+def for_each_file(listing: Listing, files: Sequence[DataFile], job: Callable[[OpenFile], T]) -> Iterator[T]:
     def run(file: DataFile) -> T:
         with _naming_faults(file):
             handle = listing.filesystem.open_input_file(file.path)
@@ -110,7 +110,7 @@ def for_each_file(listing: Listing, files: Sequence[DataFile], job: Callable[[Op
 
     pool = ThreadPoolExecutor(2 if listing.is_local else 16)
     try:
-        return list(pool.map(run, files))
+        yield from pool.map(run, files)
     finally:
         pool.shutdown(cancel_futures=True)
 

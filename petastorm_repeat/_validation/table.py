@@ -10,34 +10,49 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from petastorm_repeat._validation import diagnosis
+from petastorm_repeat._validation import advice, diagnosis
 from petastorm_repeat._validation.log import Log
 from petastorm_repeat._validation.outcome import Faults, Outcome
 
-HEADINGS = ("epoch", "rows", "repeated", "missing", "unexpected", "order", "mixing", "result")
 _EXAMPLE_KEYS = 100
 
 
-def cells(epoch: Outcome) -> tuple[str, ...]:
-    mixing = epoch.mixing
-    return (
-        "-" if epoch.number is None else str(epoch.number),
-        f"{epoch.count:,}",
-        f"{epoch.repeated.total:,}",
-        f"{epoch.lost:,}" if epoch.complete and epoch.expected_count is not None else "-",
-        f"{epoch.unexpected.total:,}",
-        {None: "-", True: "same", False: "new"}[epoch.same_order],
-        "-" if mixing is None else f"{mixing:.2f}",
-        "WRONG" if not epoch.ok else "exact" if epoch.complete else "incomplete",
-    )
+def cells(epoch: Outcome) -> dict[str, str]:
+    def score(mixing: float | None) -> str:
+        return "-" if mixing is None else f"{mixing:.2f}"
+
+    unnamed = "?" if epoch.has_too_many_faults else "-"
+    is_counted = epoch.complete and epoch.expected_count is not None and not epoch.has_too_many_faults
+    passed = "exact" if epoch.faults_named else "counted"
+    return {
+        "epoch": "-" if epoch.number is None else str(epoch.number),
+        "rows": f"{epoch.count:,}",
+        "repeated": f"{epoch.repeated.total:,}" if epoch.faults_named else unnamed,
+        "missing": f"{epoch.lost:,}" if is_counted else unnamed,
+        "unexpected": f"{epoch.unexpected.total:,}" if epoch.faults_named else unnamed,
+        "order": {None: "-", True: "same", False: "new"}[epoch.same_order],
+        "mixing": score(epoch.mixing),
+        "label mixing": score(epoch.label_mixing),
+        "result": "WRONG" if not epoch.ok else passed if epoch.complete else "incomplete",
+    }
+
+
+def headings(epochs: Sequence[Outcome]) -> list[str]:
+    labels = ["label mixing"] if advice.has_labels(epochs) else []
+    return ["epoch", "rows", "repeated", "missing", "unexpected", "order", "mixing", *labels, "result"]
+
+
+def rows(epochs: Sequence[Outcome]) -> list[list[str]]:
+    shown = headings(epochs)
+    return [[row[heading] for heading in shown] for row in map(cells, epochs)]
 
 
 def as_text(log: Log, epochs: Sequence[Outcome]) -> str:
     table = Table(box=box.MARKDOWN)  # ASCII, so that any terminal or log file can hold it.
-    for heading in HEADINGS:
+    for heading in headings(epochs):
         table.add_column(heading, justify="left" if heading in ("order", "result") else "right")
-    for epoch in epochs:
-        table.add_row(*cells(epoch))
+    for row in rows(epochs):
+        table.add_row(*row)
     text = io.StringIO()
     Console(file=text, width=200, color_system=None, force_jupyter=False).print(table)
     lines = [line.rstrip() for line in text.getvalue().splitlines() if line.strip() and epochs]
@@ -62,11 +77,14 @@ def as_data(log: Log, epochs: Sequence[Outcome]) -> dict[str, Any]:
                 "unexpected": _faults(epoch.unexpected, epoch.unexpected.total),
                 "same_order": epoch.same_order,
                 "mixing": epoch.mixing,
+                "label_mixing": epoch.label_mixing,
+                "faults_named": epoch.faults_named,
             }
             for epoch in epochs
         ],
         "causes": diagnosis.causes(log, epochs),
         "notes": diagnosis.notes(log, epochs),
+        "poor_mixing": advice.poor_mixing(log, epochs),
     }
 
 

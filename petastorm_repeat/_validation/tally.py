@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import cached_property
 
 import numpy as np
@@ -12,24 +13,39 @@ import pyarrow.compute as pc
 
 from petastorm_repeat._validation import keys
 from petastorm_repeat._validation.log import Run
+from petastorm_repeat._validation.mixing import run_positions
 
 # After a fault's key. A position that does not exist is -1.
 FAULT_COLUMNS = ("seen", "wanted", "stored_at", "first_at", "last_at", "workers")
-_POINT_PAIRS = 1500
+_PLOTTED_POINTS = 3000
+
+
+class Naming(Enum):
+    """Which of the faulty keys a tally has."""
+
+    ALL = auto()
+    TOO_MANY = auto()  # There are some, but it has none.
+    NOT_COMPARED = auto()
 
 
 @dataclass(frozen=True)
 class Tally:
     faults: pa.Table  # In key order: each key that came too often, or, if `cover` was asked for, too seldom.
     wanted: int  # The number of expected samples.
-    # A sample of the epoch, in pairs of neighbours, without the keys that are not stored exactly once.
+    # The samples at `sampled_positions`, without the keys that are not stored exactly once.
     delivered_at: np.ndarray
     stored_at: np.ndarray
+    naming: Naming = Naming.ALL
 
 
-def point_stride(count: int) -> int:
-    """The sample holds the positions p with p % stride < 2. Odd, to be out of step with batches."""
-    return count // _POINT_PAIRS | 1
+def plotted_positions(count: int) -> np.ndarray:
+    """The stride is odd, to be out of step with batches."""
+    return np.arange(0, count, count // _PLOTTED_POINTS | 1)
+
+
+def sampled_positions(counts: Sequence[int]) -> np.ndarray:
+    """Those of the plot, and those by which mixing is measured."""
+    return np.union1d(plotted_positions(sum(counts)), run_positions(counts))
 
 
 @dataclass(frozen=True)
@@ -77,7 +93,8 @@ class Reference:
             FAULT_COLUMNS, (times_seen, times_wanted, stored_at, first_at, last_at, workers), strict=True
         ):
             faults = faults.append_column(name, pa.array(column.astype(np.int64)))
-        return Tally(keys.in_key_order(faults), len(wanted), *_points(codes, wanted_codes, wanted))
+        points = _points(sampled_positions([run.count for run in runs]), codes, wanted_codes, wanted)
+        return Tally(keys.in_key_order(faults), len(wanted), *points)
 
     def _in_order(self, codes: np.ndarray) -> np.ndarray:
         if len(self.pieces) <= 1:
@@ -135,10 +152,9 @@ def _locate(values: np.ndarray, codes: np.ndarray, sizes: Sequence[int]) -> list
     return [first, last, np.bincount(which[enters_piece], minlength=len(values))]
 
 
-def _points(codes: np.ndarray, wanted_codes: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    firsts = np.arange(0, len(codes), point_stride(len(codes)))
-    positions = np.union1d(firsts, firsts + 1)
-    positions = positions[positions < len(codes)]
+def _points(
+    positions: np.ndarray, codes: np.ndarray, wanted_codes: np.ndarray, wanted: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     sample = codes[positions]
     is_single = np.searchsorted(wanted, sample, side="right") - np.searchsorted(wanted, sample) == 1
     values, which = np.unique(sample[is_single], return_inverse=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import secrets
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +13,10 @@ from petastorm_repeat._adapters.tensorflow import private_api
 from petastorm_repeat._adapters.tensorflow.calls import as_written, call_python
 from petastorm_repeat._adapters.tensorflow.distribution import REFUSAL, Policy
 from petastorm_repeat._validation.iterables import Watch
-from petastorm_repeat._validation.recorder import Stream
+from petastorm_repeat._validation.recorder import Stream, Values
+from petastorm_repeat._validation.tf_backlog import Backlog
+
+_ELEMENTS_PER_CALL = 128
 
 
 def _in_graph(function: Callable[..., int], inputs: list[Any]) -> Any:
@@ -27,63 +29,120 @@ def _in_graph(function: Callable[..., int], inputs: list[Any]) -> Any:
 class _Iterations:
     """The streams of one watched dataset. Each iterator holds a ticket and its count of elements."""
 
-    def __init__(self, watch: Watch):
+    def __init__(self, watch: Watch, length: Any):
         self._watch = watch
+        self.length = -1 if tf.is_tensor(length) else int(length)  # Negative if it is unknown.
+        self._parts, self._has_padding = 0, False
         self._streams: dict[int, tuple[Stream, int]] = {}
 
+    def tensors(self, element: Any) -> list[Any]:
+        """The key's parts, then the padding flags and the labels if there are any."""
+        parts, padding, labels = self._watch.values(element)
+        self._parts, self._has_padding = len(parts), padding is not None
+        others = [tf.convert_to_tensor(each) for each in (padding, labels) if each is not None]
+        return [*map(_key_tensor, parts), *others]
+
     def begin(self, _: Any, length: Any) -> int:
+        self._watch.recorder.catch_up()
         # Random, so that an iterator restored from another process's checkpoint is not taken for one of ours.
         ticket = secrets.randbits(63)
         self._streams[ticket] = self._watch.stream(int(length) if length >= 0 else None), 0
         return ticket
 
-    def add(self, has_padding: bool, ticket: Any, position: Any, *parts: Any) -> int:
+    def add(self, ticket: Any, position: Any, *arrays: Any) -> int:
         ticket, position = int(ticket), int(position)
         stream, next_position = self._streams.get(ticket, (None, None))
         if stream is None or position != next_position:
             stream = self._watch.stream(None, resumed=True)
-        if has_padding:
-            stream.add(parts[:-1], parts[-1])
-        else:
-            stream.add(parts)
+        padding = arrays[self._parts] if self._has_padding else None
+        stream.add(Values(arrays[: self._parts], padding, arrays[-1] if self._watch.label else None))
         self._streams[ticket] = stream, position + 1
+        if position + 1 == self.length:
+            stream.end()
         return position + 1
 
+    def next_heads(self, ticket: Any, start: Any) -> np.ndarray:
+        """The ticket and the position of each of the next elements. An iterator without a ticket gets one."""
+        self._watch.recorder.catch_up()
+        tickets = np.full(_ELEMENTS_PER_CALL, ticket or self.begin(None, self.length), np.int64)
+        return np.stack([tickets, start + np.arange(_ELEMENTS_PER_CALL)], axis=1)
+
     def end(self, ticket: Any, _: Any) -> int:
+        self._watch.recorder.catch_up()
         if int(ticket) in self._streams:
             self._streams.pop(int(ticket))[0].end()
         return 0
 
 
-def watch_dataset(dataset: Any, watch: Watch) -> Any:
+def _recorded_one_by_one(source: Any, iterations: _Iterations, ticket: Any) -> Any:
+    def record(position: Any, element: Any) -> Any:
+        return _in_graph(iterations.add, [ticket, position, *iterations.tensors(element)]), element
+
+    # Unlike map, scan is never made parallel, so keys are recorded in the order of delivery.
+    return source.scan(np.int64(0), as_written(record))
+
+
+def _recorded_in_bulk(source: Any, iterations: _Iterations, ticket: Any, backlog: Backlog, name: Any) -> Any:
+    def next_heads(ticket: Any, start: Any) -> Any:
+        (heads,) = tf.nest.flatten(call_python(iterations.next_heads, [ticket, start], [tf.int64]))
+        heads.set_shape([None, 2])
+        return heads[0, 0], heads
+
+    def record(head: Any, element: Any) -> Any:
+        backlog.put(head, iterations.tensors(element))
+        return element
+
+    starts = tf.data.Dataset.range(0, 2**62, _ELEMENTS_PER_CALL, name=name)
+    # The prefetch moves Python's work to another thread. The source itself is not read ahead.
+    heads = starts.scan(ticket, as_written(next_heads)).prefetch(1).unbatch()
+    numbered = tf.data.Dataset.zip((heads, source))
+    # A map that has state is never made parallel. Dataset.map would hand each call to another thread.
+    mapped = numbered.map(as_written(record))
+    function = private_api.traced_function(mapped)
+    return private_api.apply_raw_op(
+        tf.raw_ops.MapDataset,
+        numbered,
+        mapped,
+        f=function,
+        other_arguments=function.captured_inputs,
+        use_inter_op_parallelism=False,
+        preserve_cardinality=True,
+    )
+
+
+def watch_dataset(dataset: Any, watch: Watch, *, in_bulk: bool) -> Any:
+    """`in_bulk` is cheaper, but is another chain of ops, so the two cannot share a checkpoint."""
     # Our own dataset may reorder later calls; the recording must stay where the caller put it.
     source = private_api.plain(dataset)
     kind = tf.compat.v1.data.Dataset if isinstance(source, tf.compat.v1.data.Dataset) else tf.data.Dataset
-    iterations = _Iterations(watch)
     length = _cardinality(source)
+    iterations = _Iterations(watch, length)
+    options = _options(source)
+    # When tf.distribute refuses to shard, it quotes our first range, so the range must name the remedy.
+    is_refused = options.experimental_distribute.auto_shard_policy == Policy.FILE
+    name = REFUSAL if is_refused and source is not dataset else None
+    backlog = None
+    if in_bulk and tf.executing_eagerly() and kind is tf.data.Dataset and not private_api.missing_members():
+        backlog = Backlog(iterations.add)
+        watch.recorder.backlogs.append(backlog.drain)
+        options = backlog.allowing_checkpoints(options)
 
     def one_iteration(ticket: Any) -> Any:
-        def record(position: Any, element: Any) -> Any:
-            parts = [_key_tensor(part) for part in watch.key.parts(element)]
-            padding = watch.padding(element)
-            add = functools.partial(iterations.add, padding is not None)
-            return _in_graph(
-                add, [ticket, position, *parts, *([] if padding is None else [padding])]
-            ), element
-
-        # Unlike map, scan is never made parallel, so keys are recorded in the order of delivery.
-        recorded = source.scan(np.int64(0), as_written(record))
+        if backlog is None:
+            recorded = _recorded_one_by_one(source, iterations, ticket)
+        else:
+            recorded = _recorded_in_bulk(source, iterations, ticket, backlog, name)
         never = kind.range(1).filter(as_written(lambda one: _in_graph(iterations.end, [ticket, one]) > 0))
         return recorded.concatenate(never.flat_map(as_written(lambda _: source)))
 
-    # When tf.distribute refuses to shard, it quotes this range, so the range must name the remedy.
-    options = _options(source)
-    is_refused = options.experimental_distribute.auto_shard_policy == Policy.FILE
-    name = REFUSAL if is_refused and source is not dataset else None
-    # Fed with the range's element, `begin` runs at the first next(), not when an iterator is made.
-    watched = kind.range(1, name=name).flat_map(
-        as_written(lambda one: one_iteration(_in_graph(iterations.begin, [one, length])))
-    )
+    if backlog is not None and iterations.length > 0:
+        # Its end needs no watching, and each iterator starts sooner without the flat_map.
+        watched = _recorded_in_bulk(source, iterations, np.int64(0), backlog, name)
+    else:
+        # Fed with the range's element, `begin` runs at the first next(), not when an iterator is made.
+        watched = kind.range(1, name=name).flat_map(
+            as_written(lambda one: one_iteration(_in_graph(iterations.begin, [one, length])))
+        )
     return _with_cardinality(watched, length).with_options(options)
 
 

@@ -5,8 +5,8 @@ import numpy as np
 from petastorm_repeat import EpochValidator
 
 
-def worker(expected, *epochs, peek=(), key="id", **options):
-    validator = EpochValidator(key, expected)
+def worker(expected, *epochs, peek=(), key="id", keep="samples", share=None, **options):
+    validator = EpochValidator(key, expected, keep=keep, share=share)
     if peek:
         next(iter(validator.watch([{"id": peek}, {"id": []}])))
     for number, keys in enumerate(epochs):

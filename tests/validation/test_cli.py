@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from petastorm_repeat import EpochValidator
+from petastorm_repeat import EpochValidator, cli
 from petastorm_repeat._sources.parquet import Manifest
 from petastorm_repeat.cli import main
 from tests.support.datasets import write_ids
@@ -52,6 +52,59 @@ def test_inspect_counts_null_cells_of_any_column(run, tmp_path, statistics):
     }
 
 
+def test_inspect_says_which_columns_are_stored_sorted(run, tmp_path, capsys):
+    columns = {
+        "label": lambda i: f"class {i // 250}",
+        "falling": lambda i: -i / 2,
+        "in_each_file": lambda i: i % 1000,
+        "mixed": lambda i: i * 37 % 10,
+        "constant": lambda i: 1,
+        "rare": lambda i: i % 700 == 350,
+        "nested": lambda i: [i],
+    }
+    write_ids(tmp_path / "day=1", [100] * 20, groups_per_file=10, **columns)
+
+    def ordered():
+        return [column["name"] for column in run("inspect", tmp_path)[1]["columns"] if column["sorted"]]
+
+    assert ordered() == ["id", "label", "falling", "in_each_file"]
+    main(["inspect", str(tmp_path)])
+    last = capsys.readouterr().out.splitlines()[-1]
+    assert last.startswith("Stored sorted by: id, label,") and "virtual_shards" in last
+    write_ids(tmp_path / "day=2", [1], **columns)
+    assert ordered()[0] == "day"
+
+
+def test_audit_measures_the_labels_mixing(run, tmp_path):
+    url = write_ids(tmp_path, [400] * 10, label=lambda i: i // 400)
+    options = [
+        "audit",
+        url,
+        "--label",
+        "label",
+        "--seed",
+        0,
+        "--batch-size",
+        80,
+        "--shuffle-buffer-size",
+        800,
+    ]
+    status, plain = run(*options)
+    assert (status, plain["epochs"][0]["label_mixing"] < 0.2) == (0, True)
+    assert "virtual_shards" in plain["poor_mixing"]
+    # Each worker reads two or three labels, and each step holds all.
+    mended = run(*options, "--virtual-shards", 20, "--shard-count", 4)[1]
+    assert (mended["epochs"][0]["label_mixing"] > 0.95, mended["poor_mixing"]) == (True, None)
+
+
+def test_a_long_audit_shows_progress_in_a_log(url, capsys, monkeypatch):
+    main(["audit", url])
+    assert capsys.readouterr().err == ""
+    monkeypatch.setattr(cli, "_SECONDS_BETWEEN_LINES", 0)
+    main(["audit", url, "--batch-size", "10"])
+    assert capsys.readouterr().err.splitlines() == [f"audit: {rows} of 40 rows" for rows in (10, 20, 30, 40)]
+
+
 def test_a_dataset_that_petastorm_wrote(run, shared_data):
     url = shared_data / "petastorm-legacy" / "0.4.0"
     fields = {column["name"]: column["field"] for column in run("inspect", url)[1]["columns"]}
@@ -68,6 +121,7 @@ def test_a_dataset_that_petastorm_wrote(run, shared_data):
         (["--filters", '[["id", ">=", 15]]', "--batch-size", 2], 5),
         (["--shard-count", 3, "--shard-remainder", "pad", "--reshard-each-epoch", "--seed", 0], 20),
         (["--shard-count", 3, "--cur-shard", 2], 6),
+        (["--shard-count", 2, "--virtual-shards", 4, "--seed", 0, "--keep", "digest"], 20),
     ],
 )
 def test_audit(run, url, options, count):
@@ -105,6 +159,9 @@ def test_report_merges_and_writes(run, url, tmp_path):
     [
         (["inspect", "{url}/absent"], "absent"),
         (["audit", "{url}", "--key", "idd"], "idd"),
+        (["audit", "{url}", "--columns", "id,a"], "No column matches ['id,a']"),
+        (["audit", "{url}", "--key", "id", "--columns", "a .*", "--columns", "b"], "No column matches ['b']"),
+        (["audit", "{url}", "--key", "id", "--label", "class"], "No column matches ['class']"),
         (["audit", "{url}", "--cur-shard", "1"], "shard_count"),
         (["audit", "{url}", "--rows", "--batch-size", "2"], "--batch-size"),
         (["audit", "{url}", "--filters", '[["nope", "=", 1]]'], "nope"),

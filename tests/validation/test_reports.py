@@ -133,12 +133,12 @@ def test_other_files_and_later_versions_are_refused(tmp_path):
     pq.write_table(pa.table({"id": [1]}), path)
     with pytest.raises(ValueError, match="Parquet file of another kind"):
         EpochReport.load(path)
-    text = json.dumps({"version": 2}).encode()
+    text = json.dumps({"version": 3}).encode()
     name = "petastorm_repeat.epoch_report"
     pq.write_table(
         pa.table({"id": [1]}, metadata={name: text, f"{name}.sha256": hashlib.sha256(text).hexdigest()}), path
     )
-    with pytest.raises(ValueError, match=r"version 2.*Upgrade"):
+    with pytest.raises(ValueError, match=r"version 3.*Upgrade"):
         EpochReport.load(path)
 
 

@@ -1,6 +1,7 @@
 """Watching tf.data pipelines, eagerly, in graphs and under Keras."""
 
 import gc
+import json
 import subprocess
 import sys
 
@@ -9,6 +10,7 @@ import pytest
 import tensorflow as tf
 
 from petastorm_repeat import EpochValidator, make_petastorm_dataset, make_reader
+from petastorm_repeat._validation.recorder import Recorder
 from petastorm_repeat.validation import assert_exact_epochs
 from tests.support.datasets import ids_of, write_ids
 
@@ -36,13 +38,15 @@ def passes(validator):
         lambda d: d.map(lambda row: (row, tf.RaggedTensor.from_row_lengths([1, 2], [2]))).batch(3),
     ],
 )
-def test_elements_structure_and_length_are_unchanged(build):
-    dataset, validator = build(rows(10)), EpochValidator(["id", "name"], [(i, str(i)) for i in range(10)])
+@pytest.mark.parametrize("keep", ["samples", "digest"])
+def test_elements_structure_and_length_are_unchanged(build, keep):
+    expected = [(i, str(i)) for i in range(10)]
+    dataset, validator = build(rows(10)), EpochValidator(["id", "name"], expected, keep=keep)
     watched = validator.watch(dataset)
     assert watched.element_spec == dataset.element_spec
     assert watched.cardinality() == dataset.cardinality()
     assert repr(list(watched)) == repr(list(dataset))
-    assert validator.report().epochs[0].samples == [(i, str(i)) for i in range(10)]
+    assert keep == "digest" or validator.report().epochs[0].samples == expected
     validator.assert_exact()
 
 
@@ -66,16 +70,18 @@ def test_each_iteration_is_an_epoch_recorded_in_the_order_of_delivery():
     assert epochs[2].same_order is False
 
 
-def test_two_iterations_at_once_are_kept_apart():
-    validator = EpochValidator("id", range(20))
+@pytest.mark.parametrize("keep", ["samples", "digest"])
+def test_two_iterations_at_once_are_kept_apart(keep):
+    validator = EpochValidator("id", range(20), keep=keep)
     watched = validator.watch(rows(20).shuffle(20).batch(3))
     list(tf.data.Dataset.zip((watched, watched)))
     assert passes(validator) == [(True, 20)] * 2
     validator.assert_exact()
 
 
-def test_the_end_is_seen_where_the_length_is_unknown():
-    validator = EpochValidator("id", range(5))
+@pytest.mark.parametrize("keep", ["samples", "digest"])
+def test_the_end_is_seen_where_the_length_is_unknown(keep):
+    validator = EpochValidator("id", range(5), keep=keep)
     list(validator.watch(rows(5).filter(lambda row: row["id"] != 2)))
     list(validator.watch(rows(5).filter(lambda row: False)))
     assert [epoch.missing for epoch in validator.report().epochs] == [[2], [0, 1, 2, 3, 4]]
@@ -138,6 +144,50 @@ def test_an_iterator_can_be_checkpointed_and_its_rest_is_no_epoch(tmp_path):
     assert [epoch.complete for epoch in validator.report().epochs] == [False]
 
 
+def test_a_digest_calls_python_seldom_and_still_has_the_tail_of_an_abandoned_pass(monkeypatch):
+    calls, catch_up = [], Recorder.catch_up
+    monkeypatch.setattr(Recorder, "catch_up", lambda self: (calls.append(self), catch_up(self)))
+    validator = EpochValidator("id", range(3000), keep="digest")
+    watched = validator.watch(rows(3000).shuffle(3000).batch(3))
+    list(watched.take(301))
+    gc.collect()
+    assert passes(validator) == [(False, 903)]
+    list(watched)
+    assert passes(validator) == [(False, 903), (True, 3000)]
+    assert len(calls) < 30
+    validator.assert_exact()
+
+
+def test_a_digest_takes_labels_and_leaves_out_padding():
+    ids = np.arange(256)
+    table = {"id": ids % 250, "is_padding": ids >= 250, "label": (ids // 64).astype(str)}
+    validator = EpochValidator("id", range(250), label="label", keep="digest")
+    dataset = tf.data.Dataset.from_tensor_slices(table)
+    list(validator.watch(dataset.batch(64)))
+    list(validator.watch(dataset.shuffle(256, seed=0).batch(64)))
+    validator.assert_exact()
+    assert [e.label_mixing for e in validator.report().epochs] == pytest.approx([0, 1], abs=0.1)
+
+
+@pytest.mark.parametrize("keep", ["samples", "digest"])
+@pytest.mark.parametrize("known", [True, False])
+def test_with_its_state_a_checkpointed_epoch_is_audited_whole(tmp_path, keep, known):
+    def start():
+        validator, dataset = EpochValidator("id", range(301), keep=keep), rows(300)
+        return validator, iter(validator.watch(dataset if known else dataset.filter(lambda _: True)))
+
+    validator, iterator = start()
+    for _ in range(150):
+        next(iterator)
+    path = tf.train.Checkpoint(iterator=iterator).save(tmp_path / "checkpoint")
+    state = json.dumps(validator.state_dict())
+    validator, iterator = start()
+    tf.train.Checkpoint(iterator=iterator).restore(path)
+    validator.load_state_dict(json.loads(state))
+    assert ids_of(iterator) == list(range(150, 300))
+    assert [(e.complete, e.count, e.missing) for e in validator.report().epochs] == [(True, 300, [300])]
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_our_dataset_is_recorded_where_it_is_watched(tmp_path):
     url = write_ids(tmp_path, [5, 7, 3])
@@ -152,11 +202,12 @@ def test_our_dataset_is_recorded_where_it_is_watched(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_a_refusal_to_shard_our_dataset_still_names_the_remedy(tmp_path):
+@pytest.mark.parametrize("keep", ["samples", "digest"])
+def test_a_refusal_to_shard_our_dataset_still_names_the_remedy(tmp_path, keep):
     from tensorflow.python.distribute.input_ops import auto_shard_dataset
 
     with make_reader(write_ids(tmp_path, [5, 7])) as reader:
-        watched = EpochValidator("id").watch(make_petastorm_dataset(reader).batch(4))
+        watched = EpochValidator("id", keep=keep).watch(make_petastorm_dataset(reader).batch(4))
         with pytest.raises(tf.errors.OpError, match="cur_shard_and_shard_count"):
             list(auto_shard_dataset(watched, 2, 0))
 
@@ -184,13 +235,21 @@ def test_the_callback_warns_or_stops(on_fault, epochs_run):
         assert fit(validator, validator.watch(rows(10).batch(4, drop_remainder=True)), on_fault) == epochs_run
 
 
+def test_the_callback_warns_once_of_poor_mixing_and_goes_on():
+    validator = EpochValidator("id", range(1000), label=lambda batch: batch["id"] // 100, keep="digest")
+    with pytest.warns(UserWarning, match="label_mixing is 0.00.*virtual_shards") as caught:
+        assert fit(validator, validator.watch(rows(1000).batch(100)), "raise") == 3
+    assert sum("label_mixing" in str(each.message) for each in caught) == 1
+
+
 def test_the_callback_tells_when_nothing_was_watched():
     with pytest.raises(AssertionError, match="nothing was recorded"):
         fit(EpochValidator("id"), rows(10).batch(4), "raise")
 
 
-def test_under_a_distribution_strategy():
-    validator = EpochValidator("id", range(50))
+@pytest.mark.parametrize("keep", ["samples", "digest"])
+def test_under_a_distribution_strategy(keep):
+    validator = EpochValidator("id", range(50), keep=keep)
     with tf.distribute.MirroredStrategy(["CPU:0"]).scope():
         fit(validator, validator.watch(rows(50).shuffle(50).batch(4)), "raise")
     assert [epoch.count for epoch in validator.report().epochs if epoch.complete] == [50] * 3
@@ -199,7 +258,9 @@ def test_under_a_distribution_strategy():
 def test_the_process_may_exit_while_prefetching():
     code = (
         "import tensorflow as tf, petastorm_repeat\n"
-        "watched = petastorm_repeat.EpochValidator(lambda n: n).watch(tf.data.Dataset.range(10**9))\n"
+        "watched = tf.data.Dataset.range(10**9)\n"
+        "for keep in ('samples', 'digest'):\n"
+        "    watched = petastorm_repeat.EpochValidator(lambda n: n, keep=keep).watch(watched)\n"
         "iterator = iter(watched.prefetch(10**6))\n"
         "print(int(next(iterator)))"
     )
