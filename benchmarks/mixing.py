@@ -114,9 +114,9 @@ def plot(results, path):
     for (layout, points), marker in zip(grid.groupby("layout", sort=False), "os^x", strict=True):
         axes.scatter(points.label_mixing, 100 * points.kept, marker=marker, label=layout, alpha=0.8)
     named = grid[grid.layout == next(iter(LAYOUTS))].set_index("shuffle")
-    for shuffle in ("row groups only", "window of 10%", "window of 50%", "32 virtual shards, 10%"):
+    for shuffle in ("window of 10%", "window of 50%", "32 virtual shards, 10%"):
         place = named.label_mixing[shuffle], 100 * named.kept[shuffle]
-        shift, side = ((-4, -30), "right") if place[0] > 0.8 else ((16, -12), "left")
+        shift, side = ((0, -62), "right") if place[0] > 0.8 else ((-8, 38), "center")
         line = {"arrowstyle": "-", "color": "gray"}
         axes.annotate(shuffle, place, shift, textcoords="offset points", ha=side, arrowprops=line)
     axes.set(xlabel="label_mixing", ylabel="accuracy, in % of a full shuffle's", ylim=(0, 105))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from petastorm_repeat._validation.log import Log
 from petastorm_repeat._validation.outcome import Outcome
 
-_POOR_LABEL_MIXING, _POOR_MIXING = 0.9, 0.5
+POOR_LABEL_MIXING, _POOR_MIXING = 0.9, 0.5
 _LEAST_SAMPLES = 1000  # Of fewer, a score is too rough to be brought up unasked.
 REMEDY = (
     "Open the reader with virtual_shards, such as 32, or more if there are more labels. "
@@ -24,7 +24,7 @@ def poor_mixing(log: Log, epochs: Sequence[Outcome]) -> str | None:
     if log.lone_shard or not (log.expected or has_labels(epochs)):
         return None
     judged = [epoch for epoch in epochs if epoch.complete and epoch.count >= _LEAST_SAMPLES]
-    return _worst(_POOR_LABEL_MIXING if has_labels(epochs) else _POOR_MIXING, judged)
+    return _worst(POOR_LABEL_MIXING if has_labels(epochs) else _POOR_MIXING, judged)
 
 
 def mixed_less_than(least: float, log: Log, epochs: Sequence[Outcome]) -> str | None:

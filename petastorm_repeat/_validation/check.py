@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from petastorm_repeat._checks import one_of, warn_caller, whole_number
+from petastorm_repeat._validation.advice import POOR_LABEL_MIXING
 
 
 class Check:
@@ -26,8 +27,9 @@ class Check:
             self._tell(report)
             return self._on_fault == "stop"
         # Without labels, nothing shows that poor mixing does harm.
-        is_labelled = report.epochs and report.epochs[-1].label_mixing is not None
-        if is_labelled and not self._mixing_told and (advice := report.to_dict()["poor_mixing"]):
+        score = next((each.label_mixing for each in reversed(report.epochs) if each.complete), None)
+        is_poor = score is not None and score < POOR_LABEL_MIXING
+        if is_poor and not self._mixing_told and (advice := report.to_dict()["poor_mixing"]):
             self._mixing_told = True
             warn_caller(advice)
         return False

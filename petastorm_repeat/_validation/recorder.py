@@ -99,6 +99,7 @@ class Stream:
         self, recorder: Recorder, epoch_size: int | None, length: int | None, *, resumed: bool = False
     ):
         self.elements = 0
+        self.position = 0  # Of a tf.data iterator, which counts the elements before its checkpoint too.
         self._recorder = recorder
         self._epoch_size = epoch_size
         self._length = length
@@ -173,6 +174,7 @@ class History(NamedTuple):
     watched: tuple[Pass, ...]
     by_hand: tuple[Pass, ...]
     padding: int  # The padding rows of the last watched pass.
+    position: int  # Of the last stream.
 
 
 class Recorder:
@@ -183,6 +185,7 @@ class Recorder:
         self.backlogs: list[Callable[[], None]] = []  # Each adds elements that were delivered some time ago.
         self.interrupted: _Stretch | None = None  # From a loaded state. The next stream goes on with it.
         self.was_just_loaded = False
+        self._loaded_position = 0
         self._nothing = keep.joined([])
         self._earlier: tuple[Pass, ...] = ()
         self._recorded: dict[int, _Stretch] = {}
@@ -197,6 +200,9 @@ class Recorder:
 
     def new_stretch(self) -> _Stretch:
         return _Stretch(self._nothing)
+
+    def has_loaded(self, position: int) -> bool:
+        return self.was_just_loaded and position < self._loaded_position
 
     def catch_up(self) -> None:
         with self.lock:
@@ -233,7 +239,8 @@ class Recorder:
                     stretch.as_pass(epoch, sizes[0] if len(sizes) == 2 and len(set(sizes)) == 1 else None)
                 )
             last = self.interrupted or (self.watched[-1][1] if self.watched else None)
-            return History(tuple(watched), tuple(by_hand), last.rows - last.count if last else 0)
+            position = self.watched[-1][0].position if self.watched else self._loaded_position
+            return History(tuple(watched), tuple(by_hand), last.rows - last.count if last else 0, position)
 
     def load(self, history: History) -> None:
         with self.lock:
@@ -244,6 +251,7 @@ class Recorder:
                 self.interrupted = _Stretch(last.keys, last.labels, history.padding)
             self._recorded = {one.number or 0: _Stretch(one.keys, one.labels) for one in history.by_hand}
             self._recorded_sizes, self.was_just_loaded = {}, bool(history.watched)
+            self._loaded_position = history.position
 
     def passes(self, epoch_rows: int | None) -> tuple[Pass, ...]:
         """Every pass so far, in the order of their starts. Keys added by hand follow their epoch's others."""

@@ -22,7 +22,8 @@ def as_state(history: History, key_names: tuple[str, ...], keep: str) -> dict[st
     stream = io.BytesIO()
     saved.write_log(log, stream)
     passes = base64.b64encode(stream.getvalue()).decode()
-    return {"format": _FORMAT, "version": _VERSION, "padding": history.padding, "passes": passes}
+    counts = {"padding": history.padding, "position": history.position}
+    return {"format": _FORMAT, "version": _VERSION, **counts, "passes": passes}
 
 
 def from_state(state: Any, key_names: tuple[str, ...], keep: str) -> History:
@@ -44,4 +45,5 @@ def from_state(state: Any, key_names: tuple[str, ...], keep: str) -> History:
         tuple(replace(one, keys=one.keys.joined([one.keys])) for one in worker.passes)
         for worker in log.workers
     )
-    return History(watched, by_hand, whole_number("padding", state.get("padding"), minimum=0))
+    counts = (whole_number(name, state.get(name), minimum=0) for name in ("padding", "position"))
+    return History(watched, by_hand, *counts)

@@ -33,7 +33,7 @@ class _Iterations:
         self._watch = watch
         self.length = -1 if tf.is_tensor(length) else int(length)  # Negative if it is unknown.
         self._parts, self._has_padding = 0, False
-        self._streams: dict[int, tuple[Stream, int]] = {}
+        self._streams: dict[int, Stream] = {}
 
     def tensors(self, element: Any) -> list[Any]:
         """The key's parts, then the padding flags and the labels if there are any."""
@@ -46,17 +46,20 @@ class _Iterations:
         self._watch.recorder.catch_up()
         # Random, so that an iterator restored from another process's checkpoint is not taken for one of ours.
         ticket = secrets.randbits(63)
-        self._streams[ticket] = self._watch.stream(int(length) if length >= 0 else None), 0
+        self._streams[ticket] = self._watch.stream(int(length) if length >= 0 else None)
         return ticket
 
     def add(self, ticket: Any, position: Any, *arrays: Any) -> int:
         ticket, position = int(ticket), int(position)
-        stream, next_position = self._streams.get(ticket, (None, None))
-        if stream is None or position != next_position:
-            stream = self._watch.stream(None, resumed=True)
+        stream = self._streams.get(ticket)
+        if stream is None or position != stream.position:
+            # A later prefetch may have read on between the iterator's checkpoint and the validator's state.
+            if self._watch.recorder.has_loaded(position):
+                return position + 1
+            stream = self._streams[ticket] = self._watch.stream(None, resumed=True)
+        stream.position = position + 1
         padding = arrays[self._parts] if self._has_padding else None
         stream.add(Values(arrays[: self._parts], padding, arrays[-1] if self._watch.label else None))
-        self._streams[ticket] = stream, position + 1
         if position + 1 == self.length:
             stream.end()
         return position + 1
@@ -70,7 +73,7 @@ class _Iterations:
     def end(self, ticket: Any, _: Any) -> int:
         self._watch.recorder.catch_up()
         if int(ticket) in self._streams:
-            self._streams.pop(int(ticket))[0].end()
+            self._streams.pop(int(ticket)).end()
         return 0
 
 
@@ -83,18 +86,22 @@ def _recorded_one_by_one(source: Any, iterations: _Iterations, ticket: Any) -> A
 
 
 def _recorded_in_bulk(source: Any, iterations: _Iterations, ticket: Any, backlog: Backlog, name: Any) -> Any:
-    def next_heads(ticket: Any, start: Any) -> Any:
-        (heads,) = tf.nest.flatten(call_python(iterations.next_heads, [ticket, start], [tf.int64]))
+    """With no `ticket`, each iterator gets one with its first element."""
+
+    def next_heads(held: Any, start: Any) -> Any:
+        (heads,) = tf.nest.flatten(call_python(iterations.next_heads, [held, start], [tf.int64]))
         heads.set_shape([None, 2])
         return heads[0, 0], heads
 
     def record(head: Any, element: Any) -> Any:
-        backlog.put(head, iterations.tensors(element))
+        # A restored iterator has heads with its old ticket, but its end is announced with a new one.
+        backlog.put(head if ticket is None else tf.stack([ticket, head[1]]), iterations.tensors(element))
         return element
 
-    starts = tf.data.Dataset.range(0, 2**62, _ELEMENTS_PER_CALL, name=name)
+    starts = tf.data.Dataset.range(0, 2**62, _ELEMENTS_PER_CALL)
     # The prefetch moves Python's work to another thread. The source itself is not read ahead.
-    heads = starts.scan(ticket, as_written(next_heads)).prefetch(1).unbatch()
+    first = np.int64(0) if ticket is None else ticket
+    heads = starts.scan(first, as_written(next_heads), name=name).prefetch(1).unbatch(name=name)
     numbered = tf.data.Dataset.zip((heads, source))
     # A map that has state is never made parallel. Dataset.map would hand each call to another thread.
     mapped = numbered.map(as_written(record))
@@ -118,7 +125,7 @@ def watch_dataset(dataset: Any, watch: Watch, *, in_bulk: bool) -> Any:
     length = _cardinality(source)
     iterations = _Iterations(watch, length)
     options = _options(source)
-    # When tf.distribute refuses to shard, it quotes our first range, so the range must name the remedy.
+    # When tf.distribute refuses to shard, it quotes one of our ops, whose name must be the remedy.
     is_refused = options.experimental_distribute.auto_shard_policy == Policy.FILE
     name = REFUSAL if is_refused and source is not dataset else None
     backlog = None
@@ -137,7 +144,7 @@ def watch_dataset(dataset: Any, watch: Watch, *, in_bulk: bool) -> Any:
 
     if backlog is not None and iterations.length > 0:
         # Its end needs no watching, and each iterator starts sooner without the flat_map.
-        watched = _recorded_in_bulk(source, iterations, np.int64(0), backlog, name)
+        watched = _recorded_in_bulk(source, iterations, None, backlog, name)
     else:
         # Fed with the range's element, `begin` runs at the first next(), not when an iterator is made.
         watched = kind.range(1, name=name).flat_map(

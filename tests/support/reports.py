@@ -14,6 +14,12 @@ def worker(expected, *epochs, peek=(), key="id", keep="samples", share=None, **o
     return validator.report(**options)
 
 
+def labelled(expected, keys):
+    validator = EpochValidator("id", expected)
+    validator.record(0, keys, labels=keys // 900)
+    return validator.report()
+
+
 def everything(report):
     return report.to_dict(), [(e.samples, e.duplicates, e.missing, e.unexpected) for e in report.epochs]
 
@@ -33,6 +39,7 @@ def cases():
             worker(range(9000), order[:4500], order[:4500], order[:4000], peek=[5, 5]),
             worker(range(9000), order[4500:], [*order[4490:8990], -7, -7]),
         ],
+        "labels": [labelled(range(9000), order[order % 2 == rank]) for rank in range(2)],
         "pairs": [
             worker(pairs, pairs[:2], pairs[1:2], key=both),
             worker(pairs, pairs[2:], pairs[1:], key=both),

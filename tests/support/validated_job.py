@@ -68,8 +68,9 @@ def in_lightning(url, out, ranks, checkpoint, callback, drop_last=False, **optio
         enable_model_summary=False,
         **options,
     )
-    loaders = [make_parquet_loader(url, GLOBAL_BATCH // ranks, drop_last=drop_last) for _ in range(2)]
-    trainer.fit(Module(), *loaders, ckpt_path=checkpoint and f"{checkpoint}.ckpt", weights_only=True)
+    loader = make_parquet_loader(url, GLOBAL_BATCH // ranks, drop_last=drop_last)
+    held_out = torch.utils.data.DataLoader([{"id": 0, "labels": 0}] * 2)
+    trainer.fit(Module(), loader, held_out, ckpt_path=checkpoint and f"{checkpoint}.ckpt", weights_only=True)
 
 
 def in_trainer(url, out, ranks, checkpoint, callback, rows=ROWS, reader=False, **options):
@@ -96,6 +97,9 @@ def in_trainer(url, out, ranks, checkpoint, callback, rows=ROWS, reader=False, *
 def run(url, folder, rank, ranks, name, resume=None, keep="digest", on_fault="warn", checked=True, **options):
     share = (rank, ranks) if options.pop("share", False) else None
     expected = range(options["rows"]) if "rows" in options else url
+    if options.pop("expect_shard", False):
+        shard = {"cur_shard": rank, "shard_count": ranks, "shard_remainder": "drop"}
+        expected = make_batch_reader(url, batch_size=GLOBAL_BATCH // ranks, drop_final_batch=True, **shard)
     validator = EpochValidator("id", expected, label="labels", keep=keep, share=share)
     train = in_lightning if name.startswith("lightning") else in_trainer
 

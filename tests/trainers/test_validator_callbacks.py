@@ -2,7 +2,6 @@
 
 import json
 import socket
-from pathlib import Path
 
 import pytest
 
@@ -10,7 +9,7 @@ from tests.support.datasets import write_ids
 from tests.support.processes import run_file
 
 pytestmark = pytest.mark.slow
-JOB = Path(__file__).parents[1] / "support" / "validated_job.py"
+JOB = "tests.support.validated_job"  # Run as a file, it would offer our datasets.py to transformers.
 LIGHTNING_CHECKPOINTS, TRAINER_CHECKPOINTS = (3, 5, "end0", 7), (3, 4, 7)
 
 ON_TWO_RANKS = {
@@ -22,6 +21,7 @@ ON_TWO_RANKS = {
         "keep": "samples",
         "resume": "lightning-dropping/checkpoint-4",
     },
+    "lightning-allowed": {"drop_last": True, "expect_shard": True},
     "lightning-limited": {"limit_train_batches": 3, "on_fault": "stop"},
     "trainer": {"rows": 48},
     **{f"trainer{at}": {"rows": 48, "resume": f"trainer/checkpoint-{at}"} for at in TRAINER_CHECKPOINTS},
@@ -47,7 +47,7 @@ def result(tmp_path_factory):
     url = write_ids(folder / "data", [10, 3, 25, 15], x=lambda i: i, labels=lambda i: i % 2)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    done = run_file(JOB, url, folder, str(port), json.dumps([[2, ON_TWO_RANKS], [1, ON_ONE_RANK]]))
+    done = run_file("-m", JOB, url, folder, str(port), json.dumps([[2, ON_TWO_RANKS], [1, ON_ONE_RANK]]))
     assert done.returncode == 0, done.stderr[-4000:]
 
     def result(name):
@@ -97,6 +97,10 @@ def test_a_resumed_run_has_the_epochs_of_the_uninterrupted_one(result, name, who
 def test_rows_that_a_trainer_drops_are_missing(result, name, found, cause):
     assert passes(result(name)) == found
     assert cause in result(name)["warnings"][0]
+
+
+def test_what_the_ranks_expected_readers_drop_is_allowed(result):
+    assert (result("lightning-allowed")["ok"], result("lightning-allowed")["allow_missing"]) == (True, 5)
 
 
 def test_rows_that_accelerate_repeats_to_fill_the_last_step(result):

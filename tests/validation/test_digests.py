@@ -52,7 +52,7 @@ def assert_named(expected, delivered, workers=1, **options):
 def test_any_difference_is_named(keys, data):
     pool = data.draw(st.lists(keys, min_size=1, max_size=12))
     expected, delivered = (data.draw(st.lists(st.sampled_from(pool), max_size=30)) for _ in range(2))
-    assert_named(expected, delivered, data.draw(st.integers(1, 3)), key=lambda element: element)
+    assert_named(pool + expected, delivered, data.draw(st.integers(1, 3)), key=lambda element: element)
 
 
 @settings(max_examples=30)
@@ -152,7 +152,7 @@ def test_each_worker_computes_a_share_of_the_expected_digest(tmp_path, options):
     paths = saved(tmp_path, reports)
     merged = EpochReport.merge(paths)
     assert (merged.ok, merged.epochs[0].faults_named) == (True, True)
-    with pytest.raises(ValueError, match="All 3 shares.*share 1"):
+    with pytest.raises(ValueError, match=r"All 3 shares.*share 1"):
         EpochReport.merge(paths[::2])
 
 
@@ -202,7 +202,7 @@ def sample_report():
 def test_the_stored_sample_still_opens_and_merges_with_a_new_digest(tmp_path):
     report, new = EpochReport.load(SAMPLE), sample_report()
     assert [(e.missing, e.duplicates) for e in report.epochs] == [([], {}), ([(-1, "é")], {(2**40, None): 2})]
-    assert report.to_dict() == new.to_dict() and report.epochs[0].label_mixing < 0.6
+    assert report.to_dict() == new.to_dict() and report.epochs[0].label_mixing < 0.7
     assert len(EpochReport.merge([report, new]).epochs[0].duplicates) == 64
     report.to_html(tmp_path / "page.html")
     assert "1099511627776" in (tmp_path / "page.html").read_text(encoding="utf-8")

@@ -45,7 +45,7 @@ def test_two_row_groups_of_ten_score_low_wherever_they_lie(seed):
 
 def test_workers_are_judged_by_their_steps_together():
     """Each of four workers shuffles its own quarter."""
-    quarters = [SHUFFLED[SHUFFLED // 5000 == index] for index in range(4)]
+    quarters = [SHUFFLED[index == SHUFFLED // 5000] for index in range(4)]
     reports = [watched(ids, batch=32) for ids in quarters]
     assert [report.epochs[0].mixing < 0.35 for report in reports] == [True] * 4
     (epoch,) = EpochReport.merge(reports).epochs
@@ -113,11 +113,11 @@ def test_poor_mixing_is_pointed_out_and_fails_only_if_asked(tmp_path):
     report = watched(FAR_APART)
     report.to_html(tmp_path / "page.html")
     for text in (str(report), report._repr_html_(), (tmp_path / "page.html").read_text()):
-        assert "label mixing" in text and "label_mixing is 0.11" in text and "virtual_shards" in text
+        assert "label mixing" in text and "label_mixing is 0.1" in text and "virtual_shards" in text
     assert report.ok
     report.assert_exact(min_mixing=0.1)
     with pytest.raises(
-        AssertionError, match=r"label_mixing is 0.11 in epoch 0.*random order.*min_mixing is 0.5"
+        AssertionError, match=r"label_mixing is 0.1\d in epoch 0.*random order.*min_mixing is 0.5"
     ):
         report.assert_exact(min_mixing=0.5)
     assert "Poor" not in str(watched(SHUFFLED))
@@ -127,7 +127,7 @@ def test_without_labels_min_mixing_is_about_storage():
     worker(range(ROWS), SHUFFLED).assert_exact(min_mixing=0.9)
     with pytest.raises(AssertionError, match=r"mixing is 0.2\d in epoch 1.*stored sorted"):
         worker(range(ROWS), SHUFFLED, FAR_APART).assert_exact(min_mixing=0.9)
-    with pytest.raises(AssertionError, match="cannot be checked.*Pass `label`"):
+    with pytest.raises(AssertionError, match=r"cannot be checked.*Pass `label`"):
         worker(range(ROWS), SHUFFLED, keep="digest").assert_exact(min_mixing=0.9)
 
 

@@ -180,6 +180,8 @@ def test_with_its_state_a_checkpointed_epoch_is_audited_whole(tmp_path, keep, kn
     for _ in range(150):
         next(iterator)
     path = tf.train.Checkpoint(iterator=iterator).save(tmp_path / "checkpoint")
+    for _ in range(20):  # As a prefetch may do.
+        next(iterator)
     state = json.dumps(validator.state_dict())
     validator, iterator = start()
     tf.train.Checkpoint(iterator=iterator).restore(path)
