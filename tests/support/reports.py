@@ -39,7 +39,7 @@ def cases():
             worker(range(9000), order[:4500], order[:4500], order[:4000], peek=[5, 5]),
             worker(range(9000), order[4500:], [*order[4490:8990], -7, -7]),
         ],
-        "labels": [labelled(range(9000), order[order % 2 == rank]) for rank in range(2)],
+        "labels": [labelled(range(9001), order[order % 2 == rank]) for rank in range(2)],
         "pairs": [
             worker(pairs, pairs[:2], pairs[1:2], key=both),
             worker(pairs, pairs[2:], pairs[1:], key=both),

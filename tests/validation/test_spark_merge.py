@@ -9,7 +9,13 @@ pytestmark = pytest.mark.slow
 
 @pytest.mark.parametrize(
     "name",
-    ["integers", pytest.param("pairs", marks=pytest.mark.both), "nothing expected", "no complete epoch"],
+    [
+        "integers",
+        "labels",
+        pytest.param("pairs", marks=pytest.mark.both),
+        "nothing expected",
+        "no complete epoch",
+    ],
 )
 def test_spark_gives_the_same_answer(name, tmp_path, spark):
     paths = saved(tmp_path, cases()[name])
