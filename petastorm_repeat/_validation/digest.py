@@ -21,7 +21,7 @@ ROWS, _CELL_BITS = 3, 11
 CELLS = 1 << _CELL_BITS
 MOST_NAMED = 4000  # Three rows can be peeled while there are under 0.81 keys to a cell, which is 4,900.
 _ONES, _CHECKS = -2, -1  # The other sums go by the place of their word.
-_KEYS_AT_ONCE = 1 << 13  # So that the work stays in the processor's cache.
+_KEYS_AT_ONCE = 1 << 16  # Each NumPy call hands over the GIL, which is slow beside a busy reader.
 
 _Sums: TypeAlias = dict[int, np.ndarray]  # Each of ROWS by CELLS. One that is absent is all zero.
 
