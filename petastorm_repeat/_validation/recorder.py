@@ -133,6 +133,10 @@ class Stream:
                 (self._stretch or self._open()).compact()
             recorder.was_just_loaded = False
 
+    def forget(self) -> None:
+        """If more elements come, they go where a new stream's would."""
+        self._stretch = None
+
     @property
     def is_over(self) -> bool:
         return self._ended or self.elements == self._length
@@ -245,6 +249,8 @@ class Recorder:
     def load(self, history: History) -> None:
         with self.lock:
             self.catch_up()
+            for stream, _ in self.watched:
+                stream.forget()
             self._earlier, self.watched, self.interrupted = history.watched, [], None
             if history.watched and (last := history.watched[-1]).number is None:
                 self._earlier = history.watched[:-1]

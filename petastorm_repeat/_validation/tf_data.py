@@ -57,11 +57,12 @@ class _Iterations:
             if self._watch.recorder.has_loaded(position):
                 return position + 1
             stream = self._streams[ticket] = self._watch.stream(None, resumed=True)
-        stream.position = position + 1
         padding = arrays[self._parts] if self._has_padding else None
-        stream.add(Values(arrays[: self._parts], padding, arrays[-1] if self._watch.label else None))
-        if position + 1 == self.length:
-            stream.end()
+        with self._watch.recorder.lock:  # So that a state's position agrees with its keys.
+            stream.add(Values(arrays[: self._parts], padding, arrays[-1] if self._watch.label else None))
+            stream.position = position + 1
+            if stream.position == self.length:
+                stream.end()
         return position + 1
 
     def next_heads(self, ticket: Any, start: Any) -> np.ndarray:
@@ -99,8 +100,8 @@ def _recorded_in_bulk(source: Any, iterations: _Iterations, ticket: Any, backlog
         return element
 
     starts = tf.data.Dataset.range(0, 2**62, _ELEMENTS_PER_CALL)
-    # The prefetch moves Python's work to another thread. The source itself is not read ahead.
     first = np.int64(0) if ticket is None else ticket
+    # The prefetch moves Python's work to another thread. The source itself is not read ahead.
     heads = starts.scan(first, as_written(next_heads), name=name).prefetch(1).unbatch(name=name)
     numbered = tf.data.Dataset.zip((heads, source))
     # A map that has state is never made parallel. Dataset.map would hand each call to another thread.

@@ -63,6 +63,15 @@ def test_with_a_readers_state(make, tmp_path, batches):
     ]
 
 
+def test_a_loop_that_is_running_goes_on_with_a_loaded_state(make):
+    validator = make()
+    running = validator.watch(iter(BATCHES))
+    next(running)
+    validator.load_state_dict(validator.state_dict())
+    list(running)
+    validator.assert_exact()
+
+
 def test_keys_recorded_by_hand_and_padding_rows_are_kept(make):
     validator = make(expected=range(3))
     validator.record(1, [2])
