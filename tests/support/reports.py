@@ -5,13 +5,19 @@ import numpy as np
 from petastorm_repeat import EpochValidator
 
 
-def worker(expected, *epochs, peek=(), key="id", **options):
-    validator = EpochValidator(key, expected)
+def worker(expected, *epochs, peek=(), key="id", keep="samples", share=None, **options):
+    validator = EpochValidator(key, expected, keep=keep, share=share)
     if peek:
         next(iter(validator.watch([{"id": peek}, {"id": []}])))
     for number, keys in enumerate(epochs):
         validator.record(number, keys)
     return validator.report(**options)
+
+
+def labelled(expected, keys):
+    validator = EpochValidator("id", expected)
+    validator.record(0, keys, labels=keys // 900)
+    return validator.report()
 
 
 def everything(report):
@@ -33,6 +39,7 @@ def cases():
             worker(range(9000), order[:4500], order[:4500], order[:4000], peek=[5, 5]),
             worker(range(9000), order[4500:], [*order[4490:8990], -7, -7]),
         ],
+        "labels": [labelled(range(9001), order[order % 2 == rank]) for rank in range(2)],
         "pairs": [
             worker(pairs, pairs[:2], pairs[1:2], key=both),
             worker(pairs, pairs[2:], pairs[1:], key=both),
