@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import datetime
 import json
 import re
 import sys
@@ -17,7 +18,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 
 from petastorm_repeat import __version__
-from petastorm_repeat._sources.parquet import list_dataset
+from petastorm_repeat._sources.tables import open_dataset
 from petastorm_repeat._validation.advice import REMEDY
 from petastorm_repeat._validation.inspection import describe_dataset
 from petastorm_repeat.reader import make_batch_reader, make_reader
@@ -57,7 +58,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _inspect(arguments: argparse.Namespace) -> int:
-    facts = describe_dataset(list_dataset(arguments.url, storage_options=arguments.storage_options))
+    options = {name: getattr(arguments, name) for name in _OPENING_OPTIONS}
+    facts = describe_dataset(open_dataset(arguments.url, **options))
     if arguments.json:
         print(json.dumps(facts, indent=2))
         return 0
@@ -128,6 +130,7 @@ def _audit_shard(arguments: argparse.Namespace, shard: int | None, progress: Pro
     if not arguments.rows:
         options["decode_codecs"] = True
     with (make_reader if arguments.rows else make_batch_reader)(arguments.url, **options) as reader:
+        arguments.table_version = reader.table_version  # Later shards must read the same.
         if unknown := [pattern for pattern in others if not match_unischema_fields(reader.schema, [pattern])]:
             raise ValueError(
                 f"No column matches {unknown}. `inspect` lists the columns. For several, repeat --columns."
@@ -163,6 +166,13 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _version(text: str) -> int | datetime.datetime:
+    try:
+        return int(text) if text.removeprefix("-").isdecimal() else datetime.datetime.fromisoformat(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"must be an integer or an ISO time, but got {text!r}") from None
+
+
 def _json(text: str) -> Any:
     try:
         return json.loads(text)
@@ -190,7 +200,10 @@ _READER_OPTIONS: dict[str, dict[str, Any]] = {
     "workers_count": {"type": _positive},
     "filters": {"type": _json, "help": 'JSON, such as [["year", ">=", 2020]]'},
     "storage_options": {"type": _json, "help": "JSON, for the file system"},
+    "table_version": {"type": _version, "help": "a Delta version, an Iceberg snapshot id, or an ISO time"},
+    "split": {"help": "one split of a folder in Hugging Face's layout"},
 }
+_OPENING_OPTIONS = ("storage_options", "table_version", "split")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -206,7 +219,8 @@ def _parser() -> argparse.ArgumentParser:
 
     inspect = command(_inspect, "show a dataset's schema, files, row groups, skew, nulls and sorting")
     inspect.add_argument("url")
-    inspect.add_argument("--storage-options", **_READER_OPTIONS["storage_options"])
+    for name in _OPENING_OPTIONS:
+        inspect.add_argument(f"--{name.replace('_', '-')}", **_READER_OPTIONS[name])
 
     audit = command(_audit, "read some epochs, and check that each delivers every row once")
     audit.add_argument("url")

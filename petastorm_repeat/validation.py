@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     import transformers
     from pyspark.sql import SparkSession
 
+    from petastorm_repeat._sources.tables import TableObject
     from petastorm_repeat.reader import Reader
 
 
@@ -36,7 +37,7 @@ __all__ = ["Epoch", "EpochReport", "EpochValidator", "assert_exact_epochs"]
 _Path = str | os.PathLike[str]
 _KeyArgument = str | Sequence[str] | Callable[..., Any]
 _KeyCollection: TypeAlias = "Iterable[Any] | pa.Array | pa.ChunkedArray"
-_ExpectedArgument: TypeAlias = "_KeyCollection | _Path | Reader | None"
+_ExpectedArgument: TypeAlias = "_KeyCollection | _Path | TableObject | Reader | None"
 _OnFault = Literal["warn", "stop", "raise"]
 # The wrapper stands in for the pipeline, with its methods, so it is typed as one.
 _Pipeline = TypeVar("_Pipeline")
@@ -48,9 +49,10 @@ class EpochValidator:
     Args:
         key: A field name, several names, or a function from an element to its key or keys. Keys are integers,
             text or bytes; a tuple is one key of several parts.
-        expected: A collection of keys, a dataset's URL, or a reader, whose selection, shard, padding and
-            dropped final batch are honoured. Stored keys are read at once, with plain pyarrow. By default,
-            the first complete epoch. A key that is there twice is expected twice.
+        expected: A collection of keys, a dataset's URL, a table, or a reader, whose selection, shard,
+            padding and dropped final batch are honoured. Stored keys are read at once, with plain pyarrow or
+            the table's own library. By default, the first complete epoch. A key that is there twice is
+            expected twice.
         label: A field name, or a function from an element to its label or labels: classes, numbers or dates.
             Each epoch then has a `label_mixing`.
         keep: "samples" keeps every key. "digest" keeps a fixed amount for each epoch, and names up to about

@@ -12,11 +12,13 @@ from typing import Any
 import pyarrow as pa
 
 from petastorm_repeat._schema.stored import ROWGROUPS_INDEX_KEY, load_indexes
-from petastorm_repeat._sources.parquet import Filters, Manifest, list_dataset, load_manifest
+from petastorm_repeat._sources.parquet import Filters, Manifest, load_manifest
+from petastorm_repeat._sources.tables import Snapshot, is_table_object, open_dataset
 from petastorm_repeat._validation import keys, user_code
 from petastorm_repeat._validation.fields import PADDING, Key
 from petastorm_repeat._validation.log import Expected, Kept, whole_of
-from petastorm_repeat._validation.stored import OpenFile, Rows, for_each_file
+from petastorm_repeat._validation.stored import OpenFile, Rows, TableBatch, for_each_file
+from petastorm_repeat._validation.table_rows import table_batches
 
 _RANGE_AT_ONCE = 1 << 19
 
@@ -62,8 +64,8 @@ class Request:
 def expectation(expected: Any, request: Request) -> Expectation:
     if expected is None:
         return Expectation()
-    if isinstance(expected, str | os.PathLike):
-        found = _StoredKeys(load_manifest(list_dataset(expected)), request).read()
+    if isinstance(expected, str | os.PathLike) or is_table_object(expected):
+        found = _StoredKeys(load_manifest(open_dataset(expected)), request).read()
     elif hasattr(expected, "_options") and hasattr(expected, "dataset"):
         found = _of_reader(expected, request)
     else:
@@ -158,6 +160,8 @@ class _StoredKeys:
 
     def read(self) -> Expectation:
         listing, filters = self._listing, self._filters
+        if isinstance(listing, Snapshot):
+            return self._read_table(listing)
         if self._row_id or self._groups is not None or self._request.share:
             footers = for_each_file(
                 listing, listing.files, lambda f: (f.parquet.metadata.num_rows, f.parquet.num_row_groups)
@@ -176,13 +180,49 @@ class _StoredKeys:
                 yield kept
 
         kept = self._request.keep.joined(each_file())
+        self._check_key(list(names))
+        dataset = hashlib.sha256(b"".join(sorted(marks))).hexdigest()[:32]
+        whole = Expected(kept, dataset, share=self._request.share)
+        return Expectation(whole, rows=sum(counts), skips_padding=PADDING not in names)
+
+    def _check_key(self, names: list[str]) -> None:
+        listing = self._listing
         if unknown := [name for name in self._key.names if name not in names and name != self._row_id]:
             raise ValueError(
                 f"The key field {unknown[0]!r} is not a column of {listing.root or listing.paths}, which has "
-                f"{list(names)}. For a key made by row_id_field, pass the reader as `expected`."
+                f"{names}. For a key made by row_id_field, pass the reader as `expected`."
             )
-        dataset = hashlib.sha256(b"".join(sorted(marks))).hexdigest()[:32]
-        whole = Expected(kept, dataset, share=self._request.share)
+
+    def _read_table(self, snapshot: Snapshot) -> Expectation:
+        """The library gives the rows in any order, so they count as one piece, and have no numbers."""
+        names, predicate = list(snapshot.columns), self._options and self._options.predicate
+        self._check_key(names)
+        needed = {*self._key.names, *getattr(self._filters, "columns", ())}
+        needed.update(predicate.get_fields() if predicate else ())
+        is_numbered = self._row_id in self._key.names
+        if self._ngram is not None or (is_numbered and len(needed) > 1):
+            raise ValueError(
+                "A table's own reader gives no row groups and no row numbers. So the key can be row_id_field "
+                "only alone, with no filters or predicate, and an NGram cannot be checked. Use a stored "
+                "column as the key, or pass the expected keys."
+            )
+        columns = names if self._key.function else [name for name in names if name in needed] or names[:1]
+        counts, first = [], 0
+
+        def each_batch() -> Iterator[Kept]:
+            nonlocal first
+            for batch in table_batches(snapshot.origin, columns):
+                row_ids = (self._key.names[0], first) if is_numbered else None
+                rows = Rows(TableBatch(snapshot, batch), 0, self._types, decode=False, row_ids=row_ids)
+                first += len(rows)
+                self._select(rows)
+                counts.append(len(rows))
+                if len(rows) and self._request.includes(0):
+                    yield self._request.keep.of(self._keys(rows))
+
+        kept = self._request.keep.joined(each_batch())
+        mark = ascii([(file.relative_path, len(file.deleted)) for file in snapshot.files])
+        whole = Expected(kept, hashlib.sha256(mark.encode()).hexdigest()[:32], share=self._request.share)
         return Expectation(whole, rows=sum(counts), skips_padding=PADDING not in names)
 
     def _read_file(self, file: OpenFile) -> tuple[Kept, int, bytes, list[str]]:

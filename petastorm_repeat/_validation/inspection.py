@@ -11,7 +11,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from petastorm_repeat._sources.parquet import Listing, load_manifest
+from petastorm_repeat._sources.parquet import Listing, Manifest, load_manifest
+from petastorm_repeat._sources.tables import Snapshot
 from petastorm_repeat._validation.stored import OpenFile, for_each_file
 
 _SORTED_SHARE = 0.8  # Under 1, so that files which are each sorted count too.
@@ -27,9 +28,13 @@ class _FileFacts:
 
 
 def describe_dataset(listing: Listing) -> dict[str, Any]:
-    if listing.partition_schema.names:
-        listing = load_manifest(listing).listing  # Footers may correct what the folders suggest.
-    files = list(for_each_file(listing, listing.files, _facts))
+    if isinstance(listing, Snapshot):
+        manifest = load_manifest(listing)
+        files = [_live_facts(manifest, number) for number in range(len(listing.files))]
+    else:
+        if listing.partition_schema.names:
+            listing = load_manifest(listing).listing  # Footers may correct what the folders suggest.
+        files = list(for_each_file(listing, listing.files, _facts))
     group_rows = [rows for file in files for rows in file.group_rows]
     declared = listing.stored_schema.fields if listing.stored_schema else {}
     columns = [
@@ -46,6 +51,7 @@ def describe_dataset(listing: Listing) -> dict[str, Any]:
     ]
     return {
         "rows": sum(group_rows),
+        **({} if listing.table_version is None else {"table_version": listing.table_version}),
         "files": len(files),
         "row_groups": len(group_rows),
         "bytes": sum(file.size for file in listing.files),
@@ -97,6 +103,24 @@ def _facts(file: OpenFile) -> _FileFacts:
     return _FileFacts(
         [group.num_rows for group in groups], [g.total_byte_size for g in groups], types, present, bounds
     )
+
+
+def _live_facts(manifest: Manifest, number: int) -> _FileFacts:
+    """Of a table's file. A footer counts deleted rows too, so it only shows that there are no nulls."""
+    layout, footer = manifest.layout(number), manifest.file_metadata(number)
+    facts = _FileFacts([], [], {each.name: str(each.type) for each in manifest.arrow_schema}, Counter(), {})
+    for group in range(*manifest.group_file.searchsorted([number, number + 1])):
+        stored, rows = footer.row_group(int(manifest.group_index[group])), int(manifest.group_rows[group])
+        facts.group_rows.append(rows)
+        facts.group_bytes.append(stored.total_byte_size)
+        for name in facts.types:
+            known = layout.statistics(stored, name) if name in layout.leaves_of else None
+            if known is not None and known.has_min_max:
+                facts.bounds.setdefault(name, []).append((known.min_raw, known.max_raw))
+            is_full = known is not None and known.has_null_count and not known.null_count
+            pieces = () if is_full else manifest.stream(group, [name], 1 << 16)
+            facts.present[name] += rows - sum(piece[name].null_count for piece in pieces)
+    return facts
 
 
 def _is_sorted(bounds: Sequence[tuple[Any, Any]]) -> bool:

@@ -46,6 +46,9 @@ class OpenFile:
             dict.fromkeys([*self.listing.partition_schema.names, *self.schema.names, *index, *folders])
         )
 
+    def rows_in(self, group: int) -> int:
+        return self.parquet.metadata.row_group(group).num_rows
+
     def mark(self) -> bytes:
         """Tells this file from others by its footer, which holds the sizes and statistics of its columns."""
         start = max(0, self.file.size - _TAIL_BYTES)
@@ -115,12 +118,25 @@ def for_each_file(listing: Listing, files: Sequence[DataFile], job: Callable[[Op
         pool.shutdown(cancel_futures=True)
 
 
+class TableBatch:
+    """Stands for a file of one row group, whose rows a table's library has read."""
+
+    def __init__(self, listing: Listing, batch: pa.RecordBatch):
+        self.listing, self.names, self._batch = listing, batch.schema.names, batch
+
+    def rows_in(self, group: int) -> int:
+        return self._batch.num_rows
+
+    def read(self, group: int, name: str, kind: pa.DataType | None = None) -> pa.Array:
+        return _columns.normalize_column(self._batch.column(name), self._batch.schema.field(name))
+
+
 class Rows:
     """Some rows of one row group. A column is read when it is first asked for."""
 
     def __init__(
         self,
-        file: OpenFile,
+        file: OpenFile | TableBatch,
         group: int,
         types: Mapping[str, pa.DataType],
         *,
@@ -130,7 +146,7 @@ class Rows:
         self._file, self._group, self._types = file, group, types
         stored = file.listing.stored_schema
         self._declared = stored.fields if stored is not None and decode else {}
-        self._kept = np.arange(file.parquet.metadata.row_group(group).num_rows)
+        self._kept = np.arange(file.rows_in(group))
         self._whole = {} if row_ids is None else {row_ids[0]: pa.array(self._kept + row_ids[1])}
         self._fills: dict[str, Any] = {}
 
