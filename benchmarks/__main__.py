@@ -5,15 +5,8 @@ import json
 import tempfile
 from pathlib import Path
 
-from benchmarks import release, remote, scaling, speed, tables, validator, virtual_shards
+from benchmarks import digest, mixing, release, remote, scaling, speed, tables, validator, virtual_shards
 from benchmarks.measuring import Settings
-
-
-def validation(settings):
-    results = validator.measure()
-    print(json.dumps(results, indent=2))
-    return results
-
 
 SECTIONS = {
     "speed": speed.measure,
@@ -27,7 +20,9 @@ SECTIONS = {
     "virtual-shards": virtual_shards.measure,
     "tables": tables.measure,
     "s3": remote.measure,
-    "validator": validation,
+    "validator": validator.measure,
+    "digest": digest.measure,
+    "mixing": mixing.measure,
 }
 
 
@@ -39,7 +34,7 @@ def main():
     parser.add_argument("--against", default="da3ecf8", help="the commit of the release section")
     parser.add_argument("--data", type=Path, help="keep the generated data, about 8 GB, in this folder")
     parser.add_argument("--json", type=Path, help="write all results here")
-    parser.add_argument("--plot", type=Path, help="write the plot of the speed section here")
+    parser.add_argument("--plot", type=Path, help="a folder for the plots of speed and mixing")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         data = (arguments.data or Path(scratch)).resolve()
@@ -47,8 +42,10 @@ def main():
         results = {name: SECTIONS[name](settings) for name in arguments.only}
     if arguments.json:
         arguments.json.write_text(json.dumps(results, indent=2))
-    if arguments.plot and "speed" in results:
-        speed.plot(results["speed"], arguments.plot)
+    for name, section in {"speed": speed, "mixing": mixing}.items():
+        if arguments.plot and name in results:
+            section.plot(results[name], arguments.plot / f"{name}.png")
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -103,7 +103,10 @@ class Trainer(transformers.Trainer):
             *args: As for `transformers.Trainer.training_step`.
             **kwargs: The same.
         """
-        if not isinstance(self.train_dataset, ParquetLoader) or inputs.pop(PADDING_FIELD, None) is None:
+        is_ours = isinstance(self.train_dataset, ParquetLoader)
+        # The validator's callback sees the model's arguments, which no longer have the flag.
+        self.state.is_padding = is_ours and inputs.pop(PADDING_FIELD, None) is not None
+        if not self.state.is_padding:
             return super().training_step(model, inputs, *args, **kwargs)
         compute_loss = self.compute_loss  # A subclass may have its own, which does not call ours.
         self.compute_loss = lambda *args, **kwargs: compute_loss(*args, **kwargs) * 0

@@ -6,13 +6,15 @@ import numbers
 import os
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
 
 from petastorm_repeat._checks import one_of, optional_whole_number, whole_number
 from petastorm_repeat._validation import advice, diagnosis, keys, page, saved, state, table
 from petastorm_repeat._validation.check import Check
 from petastorm_repeat._validation.epoch import Epoch
-from petastorm_repeat._validation.expected import Request, expectation
+from petastorm_repeat._validation.expectation import Request
+from petastorm_repeat._validation.expected import expectation
 from petastorm_repeat._validation.fields import Key
 from petastorm_repeat._validation.iterables import Watch, watch_iterable
 from petastorm_repeat._validation.judge import LocalTallier, Tallier, judge
@@ -50,9 +52,9 @@ class EpochValidator:
         key: A field name, several names, or a function from an element to its key or keys. Keys are integers,
             text or bytes; a tuple is one key of several parts.
         expected: A collection of keys, a dataset's URL, a table, or a reader, whose selection, shard,
-            padding and dropped final batch are honoured. Stored keys are read at once, with plain pyarrow or
-            the table's own library. By default, the first complete epoch. A key that is there twice is
-            expected twice.
+            padding, bad rows and dropped final batch are honoured. Of a mixture, each source's share and the
+            turns of its rows are checked. Stored keys are read at once, with plain pyarrow or the table's own
+            library. By default, the first complete epoch. A key that is there twice is expected twice.
         label: A field name, or a function from an element to its label or labels: classes, numbers or dates.
             Each epoch then has a `label_mixing`.
         keep: "samples" keeps every key. "digest" keeps a fixed amount for each epoch, and names up to about
@@ -134,6 +136,7 @@ class EpochValidator:
 
     def state_dict(self) -> dict[str, Any]:
         """All that has been recorded, as a dict that JSON can hold. Save it with the reader's state."""
+        self._recorder.note_bad(self._expected.find_bad_keys())
         return state.as_state(
             self._recorder.history(self._expected.delivered_rows), self._key.names, self._keep
         )
@@ -163,10 +166,18 @@ class EpochValidator:
         """
         allowed = whole_number("allow_missing", allow_missing, minimum=0) + self._expected.allow_missing
         whole, passes = self._expected.whole, self._recorder.passes(self._expected.delivered_rows)
+        self._recorder.note_bad(self._expected.find_bad_keys())
+        if whole and whole.sources:
+            whole = replace(whole, sources=whole.sources._replace(since=self._recorder.loaded_epochs))
         runs = [one.keys for one in passes] + ([whole.keys] if whole else [])
         schema = keys.shown_schema([run.typed() for run in runs])
         worker = Worker(
-            passes, self._expected.shard, self._expected.rows, allowed, self._expected.whole_batches
+            passes,
+            self._expected.shard,
+            self._expected.rows,
+            allowed,
+            self._expected.whole_batches,
+            self._recorder.bad_keys,
         )
         return EpochReport(Log(self._key.names, schema, whole, (worker,), keep=self._keep), self._tallier)
 
@@ -244,10 +255,18 @@ class EpochValidator:
         return EpochCheck(Steps(self, self._watch_all_ranks), check, fields)
 
     def _watch(self, epoch_size: int | None) -> Watch:
-        return Watch(self._recorder, self._key, self._label, epoch_size, self._expected.skips_padding)
+        return Watch(
+            self._recorder,
+            self._key,
+            self._label,
+            epoch_size,
+            self._expected.skips_padding,
+            self._expected.find_bad_keys,
+        )
 
-    def _watch_all_ranks(self, gather: Callable[[Any], list[Any]]) -> Watch:
-        self._expected = self._expected.of_all_workers(gather)
+    def _watch_all_ranks(self, gather: Callable[[Any], list[Any]] | None) -> Watch:
+        if gather is not None:
+            self._expected = self._expected.of_all_workers(gather)
         return self._watch(None)
 
 
@@ -358,7 +377,7 @@ class EpochReport:
             f"report {i}" if isinstance(each, EpochReport) else str(each) for i, each in enumerate(given)
         ]
         log = merge_logs(logs, labels)
-        if spark is None or log.keep == "digest":
+        if spark is None or log.keep == "digest" or log.sources:
             return cls(log, LocalTallier())
         from petastorm_repeat._validation.spark_tally import SparkTallier
 

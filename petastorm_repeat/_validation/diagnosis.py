@@ -28,9 +28,14 @@ def verdict(log: Log, epochs: Sequence[Outcome]) -> str:
         return f"Not exact: faults in {faulty:,} of {_counted(len(epochs), 'pass', 'passes')}."
     if not all(epoch.faults_named for epoch in complete):
         return "Counted only: one worker's digest cannot show which samples are repeated or missing."
+    if log.sources and log.lone_shard:
+        return "Counted only: one worker's part of a mixture cannot show whose turn it was."
     dropped = max(epoch.lost for epoch in complete)
     allowed = f", but for up to {dropped:,} that may be missing" if dropped else ""
     each = "no sample repeated" if log.lone_shard else "every sample once"
+    each = "every source at its share, and its rows in turn," if log.sources else each
+    if bad := max(epoch.bad_count for epoch in complete):
+        allowed += f", apart from {_counted(bad, 'bad row')} that reader.bad_rows lists"
     return f"Exact: {each} in {_counted(len(complete), 'complete epoch')}{allowed}."
 
 
@@ -48,6 +53,8 @@ def _describe(epoch: Outcome) -> str:
     expected = "" if epoch.expected_count is None else f" of {epoch.expected_count:,} expected"
     kinds = {"repeated": epoch.repeated, "missing": epoch.missing, "unexpected": epoch.unexpected}
     found = [f"{each.total:,} {kind} ({_examples(each)})" for kind, each in kinds.items() if each]
+    if epoch.wrong_share:
+        found.append(epoch.wrong_share)
     if epoch.has_too_many_faults:
         found.append(f"too many keys differ for a digest, which names up to about {MOST_NAMED:,}")
     return "; ".join([f"{epoch.name} has {_counted(epoch.count, 'sample')}{expected}", *found]) + "."
@@ -78,6 +85,11 @@ def causes(log: Log, epochs: Sequence[Outcome]) -> list[str]:
 def _cause(log: Log, epochs: Sequence[Outcome], place: int) -> str | None:
     epoch = epochs[place]
     repeated, wanted = epoch.repeated, epoch.expected_count
+    if log.sources and (repeated or epoch.missing or epoch.unexpected):
+        return (
+            "rows of a mixture that came out of turn, or that no source has. The validator must see all "
+            "epochs in order from the first, so after a restart load its state too."
+        )
     if repeated and log.expected and log.expected.padded and repeated.total <= len(epoch.passes):
         return "padding rows taken for samples. Keep the field is_padding in the elements that are watched."
     if repeated and (repeated.column("workers") > 1).any():

@@ -56,6 +56,11 @@ class Epoch:
         return self._outcome.missing.each_sample()
 
     @cached_property
+    def bad_rows(self) -> list[SampleKey]:
+        """The keys that did not come since the expected reader skipped or padded their rows. No fault."""
+        return self._outcome.bad.each_sample()
+
+    @cached_property
     def unexpected(self) -> list[SampleKey]:
         """The keys that should not have come at all, sorted, and once for each time that they came."""
         return self._outcome.unexpected.each_sample()

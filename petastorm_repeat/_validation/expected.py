@@ -2,72 +2,33 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
-from itertools import accumulate
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
 
-from petastorm_repeat._schema.stored import ROWGROUPS_INDEX_KEY, load_indexes
-from petastorm_repeat._sources.parquet import Filters, Manifest, load_manifest
-from petastorm_repeat._sources.tables import Snapshot, is_table_object, open_dataset
-from petastorm_repeat._validation import keys, user_code
-from petastorm_repeat._validation.fields import PADDING, Key
-from petastorm_repeat._validation.log import Expected, Kept, whole_of
-from petastorm_repeat._validation.stored import OpenFile, Rows, TableBatch, for_each_file
-from petastorm_repeat._validation.table_rows import table_batches
+from petastorm_repeat._sources.parquet import load_manifest
+from petastorm_repeat._sources.tables import is_table_object, open_dataset
+from petastorm_repeat._validation.bad_rows import BadKeys
+from petastorm_repeat._validation.expectation import Expectation, Request
+from petastorm_repeat._validation.log import Expected, Run, Sources
+from petastorm_repeat._validation.mixture import check_keys_differ
+from petastorm_repeat._validation.stored_keys import StoredKeys
 
 _RANGE_AT_ONCE = 1 << 19
-
-
-@dataclass(frozen=True)
-class Expectation:
-    """What all workers together should deliver, and this worker's part in that."""
-
-    whole: Expected | None = None
-    shard: tuple[int, int] | None = None
-    rows: int | None = None  # Of one epoch of this worker.
-    allow_missing: int = 0  # The rows of the short batch that the reader drops in each epoch.
-    whole_batches: int | None = None  # The batch size, if that number is only a bound.
-    skips_padding: bool = True
-
-    @property
-    def delivered_rows(self) -> int | None:
-        return None if self.rows is None else self.rows - self.allow_missing
-
-    def of_all_workers(self, gather: Callable[[Any], list[Any]]) -> Expectation:
-        """For a validator that sees every worker's samples. `gather` lists each worker's value."""
-        if self.whole is None or self.shard is None:
-            return self
-        whole = whole_of(gather(self.whole)) if self.whole.share else self.whole
-        allowed = whole.left_out + sum(gather(self.allow_missing))
-        return Expectation(
-            replace(whole, left_out=0), None, whole.keys.count, allowed, skips_padding=self.skips_padding
-        )
-
-
-@dataclass(frozen=True)
-class Request:
-    """Which of the expected keys to keep, and how."""
-
-    key: Key
-    keep: type[Kept]
-    share: tuple[int, int] | None
-
-    def includes(self, piece: int) -> bool:
-        return self.share is None or piece % self.share[1] == self.share[0]
 
 
 def expectation(expected: Any, request: Request) -> Expectation:
     if expected is None:
         return Expectation()
     if isinstance(expected, str | os.PathLike) or is_table_object(expected):
-        found = _StoredKeys(load_manifest(open_dataset(expected)), request).read()
+        found = StoredKeys(load_manifest(open_dataset(expected)), request).read()
     elif hasattr(expected, "_options") and hasattr(expected, "dataset"):
         found = _of_reader(expected, request)
+    elif hasattr(expected, "readers") and hasattr(expected, "rows_per_epoch"):
+        found = _of_mixture(expected, request)
     else:
         found = _of_collection(expected, request)
     # With no shard of a reader's, nothing tells how many rows this one of several workers should have.
@@ -98,7 +59,49 @@ def _of_collection(expected: Any, request: Request) -> Expectation:
 
 
 def _of_reader(reader: Any, request: Request) -> Expectation:
-    options = reader._options  # noqa: SLF001  What was asked for, which no public attribute tells.
+    options = _options_of(reader)
+    may_drop_rows = bool(options.transform_spec and options.transform_spec.func and options.batched)
+    is_selective = options.predicate is not None or options.has_filters or options.ngram is not None
+    # Such shards are dealt before rows are chosen, so they are even only if all is known beforehand.
+    is_uncounted = (
+        options.shard.count > 1
+        and options.shard.remainder == "keep"
+        and (is_selective or may_drop_rows)
+        and reader.num_rows is None
+    )
+    found = _own_part(_selected(reader, request), options, may_drop_rows)
+    if is_uncounted:
+        found = replace(found, rows=None)
+    if options.drop_final_batch and ((is_uncounted and is_selective) or options.on_bad_row == "skip"):
+        return replace(found, allow_missing=options.batch_size - 1, whole_batches=options.batch_size)
+    return found
+
+
+def _of_mixture(mixture: Any, request: Request) -> Expectation:
+    if request.keep is not Run:
+        raise ValueError("A digest cannot tell whose turn it is in a mixture. Use keep='samples'.")
+    parts = [_selected(reader, request) for reader in mixture.readers.values()]
+    runs: list[Any] = [part.whole.keys for part in parts if part.whole]
+    weights, whole = mixture.weights.values(), request.keep.joined(runs)
+    shares = tuple(mixture.rows_per_epoch * weight / sum(weights) for weight in weights)
+    sources = Sources(tuple(mixture.readers), tuple(run.count for run in runs), shares)
+    check_keys_differ(whole.table(), sources)
+    found = Expectation(
+        Expected(whole, sources=sources),
+        rows=mixture.rows_per_epoch,
+        skips_padding=parts[0].skips_padding,
+        bad_keys=sum((part.bad_keys for part in parts), ()),
+    )
+    return _own_part(found, _options_of(mixture.readers[sources.names[0]]), may_drop_rows=False)
+
+
+def _options_of(reader: Any) -> Any:
+    return reader._options  # noqa: SLF001  What was asked for, which no public attribute tells.
+
+
+def _selected(reader: Any, request: Request) -> Expectation:
+    """Of all the reader's shards together."""
+    options = _options_of(reader)
     spec = options.transform_spec
     edited = [field[0] for field in spec.edit_fields if field[0] in request.key.names] if spec else []
     if edited and spec.func is not None:
@@ -106,188 +109,27 @@ def _of_reader(reader: Any, request: Request) -> Expectation:
             f"The key must be stored as it is delivered, but the reader's TransformSpec makes {edited}. "
             "Open the reader with row_id_field='row' and pass key='row', or pass the expected keys."
         )
-    found = _StoredKeys(reader.dataset.manifest, request, reader).read()
+    found = StoredKeys(reader.dataset.manifest, request, reader).read()
+    return (
+        found
+        if options.on_bad_row == "raise"
+        else replace(found, bad_keys=(BadKeys(reader, options, request.key),))
+    )
+
+
+def _own_part(found: Expectation, options: Any, may_drop_rows: bool) -> Expectation:
     assert found.whole is not None and found.rows is not None
     shard, total = options.shard, found.rows
-    may_drop_rows = bool(spec and spec.func and options.batched)
     left_out = total % shard.count if shard.remainder == "drop" else 0
     rows = (total - left_out) // shard.count + (shard.index < (total - left_out) % shard.count)
-    is_selective = options.predicate is not None or options.has_filters or options.ngram is not None
-    # Such shards are dealt before rows are chosen, so they are even only if all is known beforehand.
-    is_uncounted = (
-        shard.count > 1
-        and shard.remainder == "keep"
-        and (is_selective or may_drop_rows)
-        and reader.num_rows is None
-    )
     found = replace(
         found,
-        whole=replace(
-            found.whole, left_out=left_out, padded=shard.remainder == "pad", transformed=may_drop_rows
-        ),
+        whole=replace(found.whole, left_out=left_out, padded=options.has_padding, transformed=may_drop_rows),
         shard=(shard.index, shard.count) if shard.count > 1 else None,
-        rows=None if is_uncounted else rows,
+        rows=rows,
     )
     if not options.drop_final_batch:
         return found
-    if is_uncounted and is_selective:
-        return replace(found, allow_missing=options.batch_size - 1, whole_batches=options.batch_size)
     # A padding row comes last, so it is the first to go with a short batch.
     padded = -(-total // shard.count) if shard.remainder == "pad" else rows
     return replace(found, allow_missing=max(rows - (padded - padded % options.batch_size), 0))
-
-
-class _StoredKeys:
-    """Reads the key of every row that a reader selects; with no reader, of every row."""
-
-    def __init__(self, manifest: Manifest, request: Request, reader: Any = None):
-        self._listing = listing = manifest.listing
-        self._request, self._key = request, request.key
-        self._types = {field.name: field.type for field in manifest.arrow_schema}
-        self._options = options = getattr(reader, "_options", None)
-        self._ngram: Any = getattr(reader, "ngram", None)
-        self._filters = Filters(options.filters) if options and options.has_filters else None
-        if self._filters is not None:
-            self._filters.check(reader.dataset.manifest.arrow_schema)
-        self._row_id = options and options.row_id_field
-        self._groups: set[int] | None = None
-        self._firsts: dict[
-            int, tuple[int, int]
-        ] = {}  # Each file's first row and row group, where they matter.
-        if options and options.rowgroup_selector is not None:
-            indexes = load_indexes(listing.sidecar[ROWGROUPS_INDEX_KEY])
-            self._groups = set(options.rowgroup_selector.select_row_groups(indexes))
-
-    def read(self) -> Expectation:
-        listing, filters = self._listing, self._filters
-        if isinstance(listing, Snapshot):
-            return self._read_table(listing)
-        if self._row_id or self._groups is not None or self._request.share:
-            footers = for_each_file(
-                listing, listing.files, lambda f: (f.parquet.metadata.num_rows, f.parquet.num_row_groups)
-            )
-            rows, groups = (accumulate(counts, initial=0) for counts in zip(*footers, strict=True))
-            self._firsts = dict(zip(map(id, listing.files), zip(rows, groups, strict=True), strict=False))
-        files = [file for file in listing.files if filters is None or filters.keeps_file(listing, file)]
-        names: dict[str, None] = {}
-        marks, counts = [], []
-
-        def each_file() -> Iterator[Kept]:
-            for kept, count, mark, own in for_each_file(listing, files or listing.files[:1], self._read_file):
-                names.update(dict.fromkeys(own))
-                marks.append(mark)
-                counts.append(count)
-                yield kept
-
-        kept = self._request.keep.joined(each_file())
-        self._check_key(list(names))
-        dataset = hashlib.sha256(b"".join(sorted(marks))).hexdigest()[:32]
-        whole = Expected(kept, dataset, share=self._request.share)
-        return Expectation(whole, rows=sum(counts), skips_padding=PADDING not in names)
-
-    def _check_key(self, names: list[str]) -> None:
-        listing = self._listing
-        if unknown := [name for name in self._key.names if name not in names and name != self._row_id]:
-            raise ValueError(
-                f"The key field {unknown[0]!r} is not a column of {listing.root or listing.paths}, which has "
-                f"{names}. For a key made by row_id_field, pass the reader as `expected`."
-            )
-
-    def _read_table(self, snapshot: Snapshot) -> Expectation:
-        """The library gives the rows in any order, so they count as one piece, and have no numbers."""
-        names, predicate = list(snapshot.columns), self._options and self._options.predicate
-        self._check_key(names)
-        needed = {*self._key.names, *getattr(self._filters, "columns", ())}
-        needed.update(predicate.get_fields() if predicate else ())
-        is_numbered = self._row_id in self._key.names
-        if self._ngram is not None or (is_numbered and len(needed) > 1):
-            raise ValueError(
-                "A table's own reader gives no row groups and no row numbers. So the key can be row_id_field "
-                "only alone, with no filters or predicate, and an NGram cannot be checked. Use a stored "
-                "column as the key, or pass the expected keys."
-            )
-        columns = names if self._key.function else [name for name in names if name in needed] or names[:1]
-        counts, first = [], 0
-
-        def each_batch() -> Iterator[Kept]:
-            nonlocal first
-            for batch in table_batches(snapshot.origin, columns):
-                row_ids = (self._key.names[0], first) if is_numbered else None
-                rows = Rows(TableBatch(snapshot, batch), 0, self._types, decode=False, row_ids=row_ids)
-                first += len(rows)
-                self._select(rows)
-                counts.append(len(rows))
-                if len(rows) and self._request.includes(0):
-                    yield self._request.keep.of(self._keys(rows))
-
-        kept = self._request.keep.joined(each_batch())
-        mark = ascii([(file.relative_path, len(file.deleted)) for file in snapshot.files])
-        whole = Expected(kept, hashlib.sha256(mark.encode()).hexdigest()[:32], share=self._request.share)
-        return Expectation(whole, rows=sum(counts), skips_padding=PADDING not in names)
-
-    def _read_file(self, file: OpenFile) -> tuple[Kept, int, bytes, list[str]]:
-        """The keys of this worker's share, and the number of samples in all shares."""
-        counts = []
-
-        def each_group() -> Iterator[Kept]:
-            for number, rows in self._selected_rows(file):
-                if self._request.includes(number):
-                    table = self._keys(rows)
-                    counts.append(table.num_rows)
-                    yield self._request.keep.of(table)
-                else:
-                    counts.append(len(rows if self._ngram is None else self._keys(rows)))
-
-        return self._request.keep.joined(each_group()), sum(counts), file.mark(), file.names
-
-    def _selected_rows(self, file: OpenFile) -> Iterator[tuple[int, Rows]]:
-        """Each row group's number and rows. All stored keys come through here."""
-        first_row, first_group = self._firsts.get(id(file.file), (0, 0))
-        decode = self._options is None or self._options.decode_codecs
-        for group in range(file.parquet.num_row_groups):
-            rows = Rows(
-                file,
-                group,
-                self._types,
-                decode=decode,
-                row_ids=(self._row_id, first_row) if self._row_id else None,
-            )
-            first_row += len(rows)
-            if self._groups is None or first_group + group in self._groups:
-                self._select(rows)
-                if len(rows):
-                    yield first_group + group, rows
-
-    def _select(self, rows: Rows) -> None:
-        options = self._options
-        if options is None:
-            return
-        if self._filters is not None and len(rows):
-            columns = {name: rows.stored(name) for name in self._filters.columns}
-            rows.keep(self._filters.mask(pa.table(columns or {"rows": pa.nulls(len(rows))})))
-        if options.predicate is not None and len(rows):
-            rows.keep(user_code.predicate_mask(options.predicate, rows, batched=options.batched))
-        rows.fill_nulls(options.fill_nulls)
-
-    def _keys(self, rows: Rows) -> pa.Table:
-        if self._ngram is not None:
-            return self._window_keys(rows)
-        if self._key.function is not None:
-            return user_code.function_keys(self._key, rows)
-        return keys.key_table([rows.stored(name) for name in self._key.names])
-
-    def _window_keys(self, rows: Rows) -> pa.Table:
-        """A window's key is that of its first step that has the field."""
-        ngram, parts = self._ngram, []
-        steps = range(min(ngram.fields), max(ngram.fields) + 1)
-        step_names = [ngram.get_field_names_at_timestep(step) for step in steps]
-        starts = user_code.window_starts(ngram, rows)
-        for name in self._key.names or ["a function"]:
-            offset = next((place for place, names in enumerate(step_names) if name in names), None)
-            if offset is None:
-                raise ValueError(
-                    f"With an NGram, the key must name a field of one of its steps, but got {name}. "
-                    "Add the key's field to a step, or pass the expected keys as a collection."
-                )
-            parts.append(rows.stored(name).take(starts + offset))
-        return keys.key_table(parts)

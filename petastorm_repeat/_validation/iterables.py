@@ -22,6 +22,7 @@ class Watch:
     label: Key | None
     epoch_size: int | None
     skips_padding: bool
+    bad_keys: Callable[[], list[Any]]
 
     def values(self, element: Any) -> Values:
         labels, *others = [None] if self.label is None else self.label.parts(element)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,6 +12,7 @@ import pyarrow.compute as pc
 
 from petastorm_repeat._validation.digest_tally import DigestReference
 from petastorm_repeat._validation.log import Log, Pass
+from petastorm_repeat._validation.mixture import wanted_in_each
 from petastorm_repeat._validation.outcome import Outcome
 from petastorm_repeat._validation.tally import Reference, Tally
 
@@ -46,16 +48,27 @@ def judge(log: Log, tallier: Tallier) -> list[Outcome]:
     is_whole = [group[0].number is not None and len(group) == len(log.workers) for group in groups]
     standard = None if log.expected or True not in is_whole else groups[is_whole.index(True)]
     pieces = [log.expected.keys] if log.expected else [one.keys for one in standard or ()]
-    shard = log.lone_shard
+    shard, bad_keys = log.lone_shard, log.bad_keys
     comparisons = [
         Comparison(tuple(one.keys for one in group), group[0].number is not None and shard is None)
         for group in groups
     ]
-    tallies = tallier(_REFERENCES[log.keep](pieces, log.schema), comparisons) if comparisons else []
+    shares: Sequence[str | None] = [None] * len(groups)
+    tallies: Sequence[Tally]
+    if log.sources and groups:
+        wanted, shares = zip(*wanted_in_each(log, groups), strict=True)
+        tallies = [
+            replace(
+                Reference([run], log.schema).tally(each.runs, cover=each.cover), wanted=log.sources.epoch_rows
+            )
+            for run, each in zip(wanted, comparisons, strict=True)
+        ]
+    else:
+        tallies = tallier(_REFERENCES[log.keep](pieces, log.schema), comparisons) if comparisons else []
 
     epochs: list[Outcome] = []
     previous: tuple[Pass, ...] | None = None
-    for group, whole, tally in zip(groups, is_whole, tallies, strict=True):
+    for group, whole, tally, wrong_share in zip(groups, is_whole, tallies, shares, strict=True):
         count = sum(one.keys.count for one in group)
         expected_count = shard.shard_rows if shard else tally.wanted if pieces else None
         # Where some workers lack the epoch, the others may still have delivered all of it.
@@ -69,7 +82,10 @@ def judge(log: Log, tallier: Tallier) -> list[Outcome]:
                 expected_count=expected_count,
                 allow_missing=_allowance(log, group),
                 same_order=_same_order(group, previous) if complete and previous else None,
-                sets_the_standard=group is standard,
+                has_positions=group is not standard and not log.sources,
+                bad_keys=bad_keys,
+                most_unnamed_bad=_most_unnamed_bad(log, len(bad_keys)),
+                wrong_share=wrong_share,
             )
         )
         previous = group if complete else previous
@@ -93,6 +109,14 @@ def _allowance(log: Log, group: tuple[Pass, ...]) -> int:
     own = ((worker, one) for worker in log.workers if worker.whole_batches for one in worker.passes)
     is_broken = any(worker.broke_a_batch(one) and one in group for worker, one in own)
     return 0 if is_broken else log.allow_missing
+
+
+def _most_unnamed_bad(log: Log, bad: int) -> int:
+    """Where the keys that are absent cannot be named, how many of them the bad rows can explain."""
+    if log.sources is None:
+        return bad if log.lone_shard else 0
+    pairs = zip(log.sources.shares, log.sources.rows, strict=True)
+    return bad * max(math.ceil(share / max(rows, 1)) + 1 for share, rows in pairs)
 
 
 def _same_order(group: tuple[Pass, ...], previous: tuple[Pass, ...]) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import pyarrow as pa
 
@@ -74,6 +74,19 @@ class Run:
 KEEPS: dict[str, type[Kept]] = {"samples": Run, "digest": Digest}
 
 
+class Sources(NamedTuple):
+    """Of a mixture, whose expected keys are those of its sources, one after another."""
+
+    names: tuple[str, ...]
+    rows: tuple[int, ...]
+    shares: tuple[float, ...]  # The rows of each in an epoch.
+    since: int = 0  # Earlier epochs come from a loaded state, and may have had other weights.
+
+    @property
+    def epoch_rows(self) -> int:
+        return round(sum(self.shares))
+
+
 @dataclass(frozen=True)
 class Expected:
     keys: Kept
@@ -82,6 +95,11 @@ class Expected:
     padded: bool = False
     transformed: bool = False  # By a function that we did not run.
     share: tuple[int, int] | None = None  # Its index and their number, if `keys` is only a share.
+    sources: Sources | None = None
+
+    @property
+    def epoch_rows(self) -> int:
+        return self.keys.count if self.sources is None else self.sources.epoch_rows
 
 
 @dataclass(frozen=True)
@@ -100,6 +118,7 @@ class Worker:
     allow_missing: int = 0
     # Set if it drops a short batch of unknown length, for which allow_missing holds the largest possible.
     whole_batches: int | None = None
+    bad_keys: pa.Table | None = None  # Of the rows that its reader has skipped or padded.
 
     def broke_a_batch(self, one: Pass) -> bool:
         """Whether the pass lacks more than the short batch and the caller's own allowance can explain."""
@@ -120,6 +139,15 @@ class Log:
     def lone_shard(self) -> Worker | None:
         """The worker, if this is one shard's own log, of which nothing tells which rows it should hold."""
         return None if self.merged or self.workers[0].shard is None else self.workers[0]
+
+    @property
+    def bad_keys(self) -> set[Any]:
+        tables = [worker.bad_keys for worker in self.workers if worker.bad_keys is not None]
+        return set(keys.Keys(keys.join(tables, self.schema))) if tables else set()
+
+    @property
+    def sources(self) -> Sources | None:
+        return self.expected.sources if self.expected else None
 
     @property
     def allow_missing(self) -> int:

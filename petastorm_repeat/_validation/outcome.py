@@ -55,7 +55,10 @@ class Outcome:
         expected_count: int | None,
         allow_missing: int,
         same_order: bool | None,
-        sets_the_standard: bool,
+        has_positions: bool,
+        bad_keys: set[Any],
+        most_unnamed_bad: int,
+        wrong_share: str | None,
     ):
         self.number = passes[0].number
         self.complete = complete
@@ -63,13 +66,19 @@ class Outcome:
         self.expected_count = expected_count
         self.same_order = same_order
         self.passes, self.schema, self.tally = passes, schema, tally
-        self._allow_missing, self._sets_the_standard = allow_missing, sets_the_standard
+        self._allow_missing, self._has_positions, self.wrong_share = allow_missing, has_positions, wrong_share
         self.faults_named = tally.naming is Naming.ALL
         self.has_too_many_faults = complete and tally.naming is Naming.TOO_MANY
 
         seen, wanted = (tally.faults.column(name).to_numpy() for name in ("seen", "wanted"))
         self.repeated = self._faults((seen > wanted) & (wanted > 0), seen - wanted)
-        self.missing = self._faults((seen < wanted) & complete, wanted - seen)
+        is_absent, is_bad = (seen < wanted) & complete, np.zeros(len(seen), bool)
+        if bad_keys:
+            is_bad[:] = [key in bad_keys for key in keys.Keys(tally.faults.select(range(len(schema))))]
+        self.missing = self._faults(is_absent & ~is_bad, wanted - seen)
+        self.bad = self._faults(is_absent & is_bad, wanted - seen)
+        self._shortfall = max((expected_count or 0) - self.count, 0) if complete else 0
+        self.bad_count = max(self.bad.total, min(most_unnamed_bad, self._shortfall))
         self.unexpected = self._faults(wanted == 0, seen)
 
     def _faults(self, chosen: np.ndarray, amounts: np.ndarray) -> Faults:
@@ -77,14 +86,13 @@ class Outcome:
 
     @property
     def ok(self) -> bool:
-        is_miscounted = self.lost > self._allow_missing or self._surplus
+        is_miscounted = self.lost > self._allow_missing or self._surplus or self.wrong_share
         return not (self.repeated or self.unexpected or is_miscounted or self.has_too_many_faults)
 
     @property
     def lost(self) -> int:
         """A lone shard knows how many samples it lacks, though not which."""
-        is_counted = self.complete and self.expected_count is not None
-        return max(self.missing.total, (self.expected_count or 0) - self.count if is_counted else 0)
+        return max(self.missing.total, self._shortfall - self.bad_count)
 
     @property
     def _surplus(self) -> int:
@@ -92,7 +100,7 @@ class Outcome:
 
     @cached_property
     def mixing(self) -> float | None:
-        if self._sets_the_standard:
+        if not self._has_positions:
             return None
         counts, tally = [one.keys.count for one in self.passes], self.tally
         return storage_mixing(counts, tally.delivered_at, tally.stored_at, tally.wanted)

@@ -179,6 +179,7 @@ class History(NamedTuple):
     by_hand: tuple[Pass, ...]
     padding: int  # The padding rows of the last watched pass.
     position: int  # Of the last stream.
+    bad_keys: pa.Table | None
 
 
 class Recorder:
@@ -192,6 +193,8 @@ class Recorder:
         self._loaded_position = 0
         self._nothing = keep.joined([])
         self._earlier: tuple[Pass, ...] = ()
+        self.loaded_epochs = 0  # Whole or begun.
+        self.bad_keys: pa.Table | None = None
         self._recorded: dict[int, _Stretch] = {}
         self._recorded_sizes: dict[int, list[int]] = {}
 
@@ -212,6 +215,11 @@ class Recorder:
         with self.lock:
             for backlog in self.backlogs:
                 backlog()
+
+    def note_bad(self, tables: Sequence[pa.Table]) -> None:
+        if tables:
+            joined = keys.join([*([] if self.bad_keys is None else [self.bad_keys]), *tables])
+            self.bad_keys = joined.group_by(joined.column_names).aggregate([])
 
     def record(self, epoch: int, values: Values) -> None:
         piece, _, labels = values.plain()
@@ -244,7 +252,9 @@ class Recorder:
                 )
             last = self.interrupted or (self.watched[-1][1] if self.watched else None)
             position = self.watched[-1][0].position if self.watched else self._loaded_position
-            return History(tuple(watched), tuple(by_hand), last.rows - last.count if last else 0, position)
+            return History(
+                tuple(watched), tuple(by_hand), last.rows - last.count if last else 0, position, self.bad_keys
+            )
 
     def load(self, history: History) -> None:
         with self.lock:
@@ -257,7 +267,8 @@ class Recorder:
                 self.interrupted = _Stretch(last.keys, last.labels, history.padding)
             self._recorded = {one.number or 0: _Stretch(one.keys, one.labels) for one in history.by_hand}
             self._recorded_sizes, self.was_just_loaded = {}, bool(history.watched)
-            self._loaded_position = history.position
+            self._loaded_position, self.bad_keys = history.position, history.bad_keys
+            self.loaded_epochs = sum(one.number is not None for one in self._earlier) + bool(self.interrupted)
 
     def passes(self, epoch_rows: int | None) -> tuple[Pass, ...]:
         """Every pass so far, in the order of their starts. Keys added by hand follow their epoch's others."""

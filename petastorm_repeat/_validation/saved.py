@@ -4,7 +4,8 @@ Each row is a key: `run` says whose (-1 for the expected keys, then the passes i
 in that run, and `key_0`, `key_1`, ... hold its parts. All else is JSON in the footer. Only what was recorded
 is saved, so a report is computed anew from the file, and a merge of files is the merge of their reports.
 
-Version 2 is written only for digests and labels. Their arrays are the rows of run -2, in the column `data`.
+Version 2 is written only for digests, labels, bad rows and mixtures. Arrays are the rows of run -2, in the
+column `data`.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ import hashlib
 import json
 import secrets
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -25,7 +27,7 @@ from petastorm_repeat._checks import one_of, optional_whole_number, whole_number
 from petastorm_repeat._sources.parquet import resolve
 from petastorm_repeat._validation import keys, saved_arrays
 from petastorm_repeat._validation.digest import Digest
-from petastorm_repeat._validation.log import KEEPS, Expected, Kept, Log, Pass, Run, Worker
+from petastorm_repeat._validation.log import KEEPS, Expected, Kept, Log, Pass, Run, Sources, Worker
 
 VERSIONS = (1, 2)
 EXPECTED_RUN, _ARRAYS_RUN = -1, -2
@@ -122,6 +124,7 @@ def _describe(log: Log, arrays: list[bytes]) -> dict[str, Any]:
             "padded": expected.padded,
             "transformed": expected.transformed,
             **({"share": expected.share} if expected.share else {}),
+            **({"sources": expected.sources} if expected.sources else {}),
         },
         "workers": [
             {
@@ -129,12 +132,21 @@ def _describe(log: Log, arrays: list[bytes]) -> dict[str, Any]:
                 "shard_rows": worker.shard_rows,
                 "allow_missing": worker.allow_missing,
                 **({"whole_batches": worker.whole_batches} if worker.whole_batches else {}),
+                **(
+                    {}
+                    if worker.bad_keys is None
+                    else {"bad": saved_arrays.describe_keys(worker.bad_keys, arrays)}
+                ),
                 "passes": list(map(one_pass, worker.passes)),
             }
             for worker in log.workers
         ],
     }
-    return described | {"version": 2, "keep": log.keep} if arrays or log.keep != "samples" else described
+    return (
+        described | {"version": 2, "keep": log.keep}
+        if arrays or log.keep != "samples" or log.sources
+        else described
+    )
 
 
 class _File:
@@ -259,12 +271,16 @@ def _rebuild(file: _File, described: dict[str, Any]) -> Log:
             count(entry, "shard_rows"),
             count(entry, "allow_missing") or 0,
             optional_whole_number("whole_batches", entry.get("whole_batches"), minimum=1),
+            saved_arrays.rebuild_keys(entry["bad"], arrays) if "bad" in entry else None,
         )
 
     expected = None
     if (entry := described["expected"]) is not None:
         flags = bool(entry["padded"]), bool(entry["transformed"]), pair(entry.get("share"))
         expected = Expected(run(EXPECTED_RUN, entry), entry["dataset"], count(entry, "left_out") or 0, *flags)
+        if "sources" in entry:
+            names, rows, shares, since = entry["sources"]
+            expected = replace(expected, sources=Sources(tuple(names), tuple(rows), tuple(shares), since))
     if not described["workers"]:
         raise ValueError("it names no worker")
     workers = tuple(map(worker, described["workers"]))

@@ -40,6 +40,18 @@ def rebuild_labels(entry: dict[str, Any], arrays: list[bytes]) -> LabelSample:
     return LabelSample(size, whole_number("count", entry["count"], minimum=0), batches)
 
 
+def describe_keys(table: pa.Table, arrays: list[bytes]) -> dict[str, Any]:
+    with pa.ipc.new_stream(sink := pa.BufferOutputStream(), table.schema) as writer:
+        writer.write_table(table)
+    return _put({0: np.frombuffer(sink.getvalue(), "u1")}, "u1", arrays)
+
+
+def rebuild_keys(entry: dict[str, Any], arrays: list[bytes]) -> pa.Table:
+    table = pa.ipc.open_stream(_get(entry, "u1", arrays).tobytes()).read_all()
+    table.validate(full=True)
+    return table
+
+
 def _put(parts: dict[int, np.ndarray], dtype: str, arrays: list[bytes]) -> dict[str, Any]:
     arrays.append(b"".join(part.astype(dtype).tobytes() for part in parts.values()))
     return {"array": len(arrays) - 1, "sha256": hashlib.sha256(arrays[-1]).hexdigest()}

@@ -18,7 +18,13 @@ _FORMAT, _VERSION = "petastorm_repeat.validator_state", 1
 
 def as_state(history: History, key_names: tuple[str, ...], keep: str) -> dict[str, Any]:
     schema = keys.shown_schema([one.keys.typed() for one in (*history.watched, *history.by_hand)])
-    log = Log(key_names, schema, None, (Worker(history.watched), Worker(history.by_hand)), keep=keep)
+    log = Log(
+        key_names,
+        schema,
+        None,
+        (Worker(history.watched, bad_keys=history.bad_keys), Worker(history.by_hand)),
+        keep=keep,
+    )
     stream = io.BytesIO()
     saved.write_log(log, stream)
     passes = base64.b64encode(stream.getvalue()).decode()
@@ -45,5 +51,5 @@ def from_state(state: Any, key_names: tuple[str, ...], keep: str) -> History:
         tuple(replace(one, keys=one.keys.joined([one.keys])) for one in worker.passes)
         for worker in log.workers
     )
-    counts = (whole_number(name, state.get(name), minimum=0) for name in ("padding", "position"))
-    return History(watched, by_hand, *counts)
+    padding, position = (whole_number(name, state.get(name), minimum=0) for name in ("padding", "position"))
+    return History(watched, by_hand, padding, position, log.workers[0].bad_keys)

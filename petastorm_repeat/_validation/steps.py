@@ -34,6 +34,7 @@ class Steps:
         self._validator, self._make_watch = validator, make_watch
         self._waiting: list[Any] = []
         self._stream: Stream | None = None
+        self._watch = make_watch(None)
 
     def begin(self, state: dict[str, Any] | None, *, resumed: bool) -> None:
         """An epoch that is resumed without a state has a start that was not seen."""
@@ -56,7 +57,9 @@ class Steps:
 
     def exchange(self) -> None:
         waiting, self._waiting = self._waiting, []
-        for step in zip_longest(*_gather(waiting)):
+        steps, bad_keys = zip(*_gather((waiting, self._watch.bad_keys())), strict=True)
+        self._watch.recorder.note_bad([table for tables in bad_keys for table in tables])
+        for step in zip_longest(*steps):
             if batches := [batch for batch in step if batch is not None]:
                 tables, flags, labels = zip(*batches, strict=True)
                 joined = None if labels[0] is None else np.concatenate(labels)

@@ -75,6 +75,7 @@ def as_data(log: Log, epochs: Sequence[Outcome]) -> dict[str, Any]:
                 "repeated": _faults(epoch.repeated, epoch.repeated.total),
                 "missing": _faults(epoch.missing, epoch.lost),
                 "unexpected": _faults(epoch.unexpected, epoch.unexpected.total),
+                "bad_rows": _faults(epoch.bad, epoch.bad_count),
                 "same_order": epoch.same_order,
                 "mixing": epoch.mixing,
                 "label_mixing": epoch.label_mixing,

@@ -77,7 +77,7 @@ class Reference:
 
     def tally(self, runs: Sequence[Run], *, cover: bool) -> Tally:
         delivered = keys.join([run.table() for run in runs], self.schema)
-        wanted_codes, codes = _codes(self._table, delivered)
+        wanted_codes, codes = key_codes(self._table, delivered)
         wanted = self._in_order(wanted_codes)
         ordered = np.sort(codes)
         if np.array_equal(wanted, ordered):
@@ -114,7 +114,7 @@ def _take(table: pa.Table, rows: np.ndarray) -> pa.Table:
     return table.take(rows) if len(rows) else table.schema.empty_table()
 
 
-def _codes(wanted: pa.Table, delivered: pa.Table) -> list[np.ndarray]:
+def key_codes(wanted: pa.Table, delivered: pa.Table) -> list[np.ndarray]:
     """An integer for each row of both tables, equal exactly where the keys are equal."""
     if keys.is_plain(wanted) and keys.is_plain(delivered):
         return [table.column(0).to_numpy() for table in (wanted, delivered)]

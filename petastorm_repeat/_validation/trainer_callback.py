@@ -56,7 +56,8 @@ class EpochCheck(transformers.TrainerCallback):
     def on_substep_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         inputs, self._inputs = self._inputs, None
         try:
-            self._steps.add(self._steps.read({} if inputs is None else inputs))
+            is_padding = getattr(state, "is_padding", False)  # Our own Trainer sets that.
+            self._steps.add(None if is_padding else self._steps.read({} if inputs is None else inputs))
         except ValueError as error:
             raise ValueError(
                 f"{error} The elements here are the model's arguments. Trainer removes those that `forward` "

@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 import datetime
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -120,9 +121,25 @@ def function_keys(key: Key, rows: Rows) -> pa.Table:
     ) from (failures[-1] if failures else None)
 
 
-def window_starts(ngram: Any, rows: Rows) -> np.ndarray:
+def series_keys(ngram: Any, key_steps: Mapping[str, int], groups: Sequence[tuple[Any, ...]]) -> pa.Table:
+    """Of windows that follow series. A group is its number, its rows' series and times, and their keys."""
+    members: dict[Any, list[tuple[Any, int]]] = {}
+    rows = itertools.count()
+    for number, series, times, _ in groups:
+        for time, *name in zip(times, *series, strict=True):
+            members.setdefault((ngram.span_row_groups or (number,), *name), []).append((time, next(rows)))
+    windows = []
+    for own in map(sorted, members.values()):
+        starts = window_starts(ngram, [time for time, _ in own])
+        windows += [[own[start + offset][1] for offset in (0, *key_steps.values())] for start in starts]
+    places = np.array(sorted(windows), np.int64).reshape(-1, 1 + len(key_steps))[:, 1:]
+    stored = keys.join([group[-1] for group in groups])
+    return keys.key_table([column.take(at) for column, at in zip(stored.columns, places.T, strict=False)])
+
+
+def window_starts(ngram: Any, cells: Sequence[Any]) -> np.ndarray:
     """The first row of each window that the NGram keeps."""
-    times = [int(t) if isinstance(t, np.integer) else t for t in rows.cells(ngram.timestamp_field.name)]
+    times = [int(t) if isinstance(t, np.integer) else t for t in cells]
     limit, starts, run = ngram.delta_threshold, [], 0
     if times and isinstance(times[0], np.datetime64) and not isinstance(limit, np.timedelta64):
         is_date = np.datetime_data(times[0].dtype)[0] == "D"

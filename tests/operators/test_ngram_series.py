@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from petastorm_repeat import make_reader
 from petastorm_repeat.ngram import NGram
 from petastorm_repeat.predicates import in_lambda
+from petastorm_repeat.validation import assert_exact_epochs
 from tests.support.datasets import write_ids
 from tests.support.resuming import assert_resumes_everywhere, through_json
 
@@ -66,6 +67,8 @@ def test_every_window_comes_once_through_shards_and_a_hand_over(data, groups, le
         (new := make_reader(url, wanted, **options)).load_state_dict([each.state_dict() for each in old])
         assert sorted(map(ids_in, [*head, *new])) == expected
         assert sum(reader.num_rows for reader in old) == len(expected)
+        if expected:
+            assert_exact_epochs(whole := make_reader(url, wanted, **options), "id", whole, epochs=1)
 
 
 @pytest.fixture(scope="module")

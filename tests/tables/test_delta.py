@@ -79,9 +79,9 @@ def test_shards_and_a_resume_with_no_stored_column(table):
 
 
 def test_an_ngram_does_not_see_deleted_rows(table):
-    with make_reader(table, NGram({0: ["id"], 1: ["id"]}, 1, "id")) as reader:
+    with make_reader(table, NGram({0: ["id"], 1: ["id"]}, 1, "id", span_row_groups=True)) as reader:
         starts = sorted(window[0].id for window in reader)
-    assert starts == [i for i in LIVE if i + 1 in LIVE and i % 10 != 9]
+    assert starts == [i for i in LIVE if i + 1 in LIVE]
 
 
 def test_an_error_names_the_stored_row(table):

@@ -133,6 +133,10 @@ def test_a_sharded_dataset_is_not_sharded_again(result, trainer):
         assert "accelerate divides it again among 2 ranks" in rank["error"]
 
 
+def test_lightning_validates_on_our_loaders(result):
+    assert len(result("lightning", "validating", 1).steps) == 2  # The job has compared the rows.
+
+
 def test_accelerate_may_divide_a_whole_dataset(result):
     divided = result("hugging_face", "divided by accelerate", 2)
     assert set(flat(divided.steps)) == set(range(ROWS))

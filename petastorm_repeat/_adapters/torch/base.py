@@ -29,6 +29,7 @@ class LoaderBase:
     """What the loaders share. As a context manager, a loader stops its reader at the end."""
 
     reader: Any
+    batch_sampler = None  # Lightning takes a loader that has a `sampler` to have this too.
 
     def __bool__(self) -> bool:
         return True

@@ -4,7 +4,7 @@ import accelerate
 import torch
 import transformers
 
-from petastorm_repeat import make_reader
+from petastorm_repeat import EpochValidator, make_reader
 from petastorm_repeat.accelerate import prepare_loader
 from petastorm_repeat.pytorch import ReaderDataset, make_parquet_loader
 from petastorm_repeat.transformers import Trainer
@@ -53,7 +53,8 @@ def arguments(folder, batch_size, **options):
 def on_trainer(run, dataset=None, **options):
     dataset = dataset or make_parquet_loader(run.url, run.batch_size, **run.options)
     args = arguments(run.folder, run.batch_size, save_strategy="no" if run.checkpoint else "steps", **options)
-    trainer = Trainer(model := Model(), args, train_dataset=dataset)
+    checks = [EpochValidator("id", run.url, keep="digest").trainer_callback("raise")]
+    trainer = Trainer(model := Model(), args, train_dataset=dataset, callbacks=checks)
     trainer.train(run.checkpoint and str(run.checkpoint))
     for step in range(trainer.state.global_step) if run.rank == 0 else ():
         if path := run.saves(step):

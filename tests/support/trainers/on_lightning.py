@@ -7,17 +7,20 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from petastorm_repeat import make_reader
 from petastorm_repeat.predicates import in_lambda
 from petastorm_repeat.pytorch import DataLoader, InMemBatchedDataLoader, ReaderDataset, make_parquet_loader
-from tests.support.trainers.run import EPOCHS, STEPS, real_ids
+from tests.support.trainers.run import EPOCHS, ROWS, STEPS, real_ids
 
 
 class Model(lightning.LightningModule):
     def __init__(self, run):
         super().__init__()
-        self.layer, self.steps, self.run = torch.nn.Linear(1, 1), [], run
+        self.layer, self.steps, self.run, self.validated = torch.nn.Linear(1, 1), [], run, []
 
     def training_step(self, batch):
         self.steps.append(real_ids(batch))
         return self.layer(batch["id"][:, None].float()).square().mean()
+
+    def validation_step(self, batch):
+        self.validated += real_ids(batch)
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.0)
@@ -31,7 +34,7 @@ class Model(lightning.LightningModule):
             self.trainer.save_checkpoint(path)
 
 
-def fit(run, loader, **options):
+def fit(run, loader, held_out=None, **options):
     ddp = DDPStrategy(cluster_environment=LightningEnvironment()) if run.ranks > 1 else "auto"
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     trainer = lightning.Trainer(
@@ -43,7 +46,8 @@ def fit(run, loader, **options):
         **quiet,
         **options,
     )
-    trainer.fit(model := Model(run), loader, ckpt_path=run.checkpoint)
+    trainer.fit(model := Model(run), loader, held_out, ckpt_path=run.checkpoint)
+    assert not held_out or sorted(model.validated[-ROWS:]) == list(range(ROWS))
     return model.steps
 
 
@@ -72,7 +76,14 @@ TRAINERS = {
         stateful(run.reader(virtual_shards=None, **UNCOUNTED), run),
         max_steps=1,
     ),
+    "validating": lambda run: [
+        fit(run._replace(checkpoint=None), released(run), each, limit_train_batches=1)[0]
+        for each in (released(run), make_parquet_loader(run.url, 12))
+    ],
     "unsharded": lambda run: fit(run, DataLoader(make_reader(run.url), 12), max_steps=1),
 }
 MOVES = {"plain shards": [(2, 2)], "unsharded": [(2, 2)], "stateful with workers": [(1, 1)]}
-MOVES |= {name: [(1, 1)] for name in ("in memory", "unknown length", "endless", "stateful of unknown length")}
+MOVES |= {
+    name: [(1, 1)]
+    for name in ("in memory", "unknown length", "endless", "validating", "stateful of unknown length")
+}

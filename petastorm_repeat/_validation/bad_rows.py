@@ -1,0 +1,41 @@
+"""The keys of the rows that a reader has skipped or padded, so that they are not taken for lost ones."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from petastorm_repeat._validation import keys, user_code
+from petastorm_repeat._validation.fields import Key
+from petastorm_repeat._validation.stored import Rows, TableBatch
+
+
+class BadKeys:
+    def __init__(self, reader: Any, options: Any, key: Key):
+        self._reader, self._options, self._key = reader, options, key
+        self._found: dict[int, pa.Table] = {}
+
+    def __call__(self) -> list[pa.Table]:
+        for bad in self._reader.bad_rows:
+            if bad.row_id not in self._found:
+                self._found[bad.row_id] = self._key_of(bad.row_id)
+        return list(self._found.values())
+
+    def _key_of(self, row_id: int) -> pa.Table:
+        manifest, key, options = self._reader.dataset.manifest, self._key, self._options
+        ends, names = np.cumsum(manifest.group_rows), manifest.arrow_schema.names
+        group = int(np.searchsorted(ends, row_id, "right"))
+        stored = manifest.read(
+            group, [name for name in names if key.function or name in key.names] or names[:1]
+        )
+        (batch,) = stored.slice(len(stored) - (ends[group] - row_id), 1).combine_chunks().to_batches()
+        row_ids = options.row_id_field and (options.row_id_field, row_id)
+        rows = Rows(TableBatch(manifest.listing, batch), 0, {}, decode=options.decode_codecs, row_ids=row_ids)
+        rows.fill_nulls(options.fill_nulls)
+        return (
+            user_code.function_keys(key, rows)
+            if key.function
+            else keys.key_table(list(map(rows.stored, key.names)))
+        )

@@ -1,0 +1,54 @@
+"""What a validator expects, and what it asks for to find that out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pyarrow as pa
+
+from petastorm_repeat._validation.bad_rows import BadKeys
+from petastorm_repeat._validation.fields import Key
+from petastorm_repeat._validation.log import Expected, Kept, whole_of
+
+
+@dataclass(frozen=True)
+class Expectation:
+    """What all workers together should deliver, and this worker's part in that."""
+
+    whole: Expected | None = None
+    shard: tuple[int, int] | None = None
+    rows: int | None = None  # Of one epoch of this worker.
+    allow_missing: int = 0  # The rows of the short batch that the reader drops in each epoch.
+    whole_batches: int | None = None  # The batch size, if that number is only a bound.
+    skips_padding: bool = True
+    bad_keys: tuple[BadKeys, ...] = ()
+
+    @property
+    def delivered_rows(self) -> int | None:
+        return None if self.rows is None else self.rows - self.allow_missing
+
+    def find_bad_keys(self) -> list[pa.Table]:
+        return [table for find in self.bad_keys for table in find()]
+
+    def of_all_workers(self, gather: Callable[[Any], list[Any]]) -> Expectation:
+        """For a validator that sees every worker's samples. `gather` lists each worker's value."""
+        if self.whole is None or self.shard is None:
+            return self
+        whole = whole_of(gather(self.whole)) if self.whole.share else self.whole
+        allowed = whole.left_out + sum(gather(self.allow_missing))
+        whole = replace(whole, left_out=0)
+        return Expectation(whole, None, whole.epoch_rows, allowed, None, self.skips_padding, self.bad_keys)
+
+
+@dataclass(frozen=True)
+class Request:
+    """Which of the expected keys to keep, and how."""
+
+    key: Key
+    keep: type[Kept]
+    share: tuple[int, int] | None
+
+    def includes(self, piece: int) -> bool:
+        return self.share is None or piece % self.share[1] == self.share[0]
