@@ -5,7 +5,18 @@ import json
 import tempfile
 from pathlib import Path
 
-from benchmarks import digest, mixing, release, remote, scaling, speed, tables, validator, virtual_shards
+from benchmarks import (
+    digest,
+    features,
+    mixing,
+    release,
+    remote,
+    scaling,
+    speed,
+    tables,
+    validator,
+    virtual_shards,
+)
 from benchmarks.measuring import Settings
 
 SECTIONS = {
@@ -19,6 +30,8 @@ SECTIONS = {
     "resuming": scaling.resuming,
     "virtual-shards": virtual_shards.measure,
     "tables": tables.measure,
+    "mixtures": features.mixtures,
+    "images": features.images,
     "s3": remote.measure,
     "validator": validator.measure,
     "digest": digest.measure,

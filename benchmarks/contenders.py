@@ -103,6 +103,56 @@ def batches(package, url, name, framework="numpy", **options):
     return run
 
 
+def mixture(package, url, name):
+    """Of the table's files in three parts, weighted so that each row comes once."""
+    module, workload = importlib.import_module(package), WORKLOADS[name]
+    files, options = parts(url.removeprefix("file://")), {"batch_size": workload.batch}
+    mix, open_reader = (
+        module.mix,
+        partial(module.make_batch_reader, shuffle_buffer_size=workload.buffer, **options),
+    )
+
+    def run():
+        readers = {str(first): open_reader(files[first::3]) for first in range(3)}
+        with mix(readers, {name: each.num_rows for name, each in readers.items()}) as reader:
+            return in_python(batch.id for batch in reader)
+
+    return run
+
+
+def photographs(package, url, name):
+    importlib.import_module("cv2")
+    make = importlib.import_module(f"{package}.pytorch").make_parquet_loader
+
+    def run():
+        with make(url, WORKLOADS[name].batch, decode_images={"image": (224, 224)}) as loader:
+            return in_python(batch["id"].numpy() for batch in loader)
+
+    return run
+
+
+def hugging_face_photographs(url, name):
+    """Its Arrow copy is made before the clock starts, and it has a worker process for each core."""
+    folder = url.removeprefix("file://")
+    os.environ["HF_DATASETS_CACHE"] = f"{folder}-datasets-cache"
+    import datasets
+    import torch
+    from PIL import Image
+
+    def resize(rows):
+        images = [
+            np.array(image.convert("RGB").resize((224, 224), Image.BILINEAR)) for image in rows["image"]
+        ]
+        return {"id": rows["id"], "image": images}
+
+    dataset = datasets.Dataset.from_parquet(list(map(str, parts(folder)))).cast_column(
+        "image", datasets.Image()
+    )
+    options = {"shuffle": True, "num_workers": os.cpu_count(), "multiprocessing_context": "fork"}
+    loader = torch.utils.data.DataLoader(dataset.with_transform(resize), WORKLOADS[name].batch, **options)
+    return lambda: in_python(batch["id"].numpy() for batch in loader)
+
+
 def paused(package, url, name, makes_images=False, **options):
     """It waits after the first element, so that all that can be read ahead is."""
     workload = WORKLOADS[name]
@@ -216,7 +266,21 @@ def peak_bytes():
 
 
 CONTENDERS = {
-    f.__name__: f for f in (pipeline, rows, batches, paused, floor, tfrecord, hugging_face, grain, padded)
+    f.__name__: f
+    for f in (
+        pipeline,
+        rows,
+        batches,
+        paused,
+        floor,
+        tfrecord,
+        hugging_face,
+        grain,
+        padded,
+        mixture,
+        photographs,
+        hugging_face_photographs,
+    )
 }
 
 if __name__ == "__main__":

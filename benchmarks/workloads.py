@@ -105,6 +105,27 @@ def write_jpegs(folder, rows, group_rows):
     write_images(folder, rows, group_rows, (224, 224, 3), CompressedImageCodec("jpeg"), draw)
 
 
+def write_photographs(folder, rows, group_rows):
+    """As Hugging Face stores them, with sides of 300 to 1,200 pixels and a camera's noise."""
+    import cv2
+
+    def draw(random):
+        height = int(random.integers(300, 901))
+        size = [height * 4 // 3, height][:: random.choice([1, -1])]
+        image = cv2.resize(
+            random.integers(256, size=(28, 28, 3), dtype=np.uint8), size, None, 0, 0, cv2.INTER_CUBIC
+        )
+        noisy = cv2.add(image, random.integers(16, size=image.shape, dtype=np.uint8))
+        return {
+            "bytes": cv2.imencode(".jpg", noisy, [cv2.IMWRITE_JPEG_QUALITY, 85])[1].tobytes(),
+            "path": "a.jpg",
+        }
+
+    write_groups(
+        folder, rows, group_rows, lambda ids, random: {"id": ids, "image": [draw(random) for _ in ids]}
+    )
+
+
 def write_table(folder, rows, group_rows):
     write_groups(folder, rows, group_rows, table_columns)
 
@@ -143,6 +164,7 @@ WORKLOADS = {
     "sparse arrays": Workload(240_000, 2_500, 10_000, 256, write_digits),
     "jpeg": Workload(8_000, 250, 1_000, 64, write_jpegs),
     "strings and lists": Workload(1_000_000, 100_000, 100_000, 1024, write_mixed, is_table=True),
+    "photographs": Workload(3_000, 100, 1_000, 64, write_photographs),
     "ids": Workload(2_000, 1_000, 0, 32, write_ids),
     "repeated text": Workload(400_000, 400_000, 0, 32, write_repeated_text, is_table=True),
     "skewed": Workload(200_000, 200_000, 0, 32, write_skewed, is_table=True),

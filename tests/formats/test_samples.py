@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from petastorm_repeat import make_petastorm_dataset
+from petastorm_repeat import make_petastorm_dataset, mix
 from tests.released.loaders import TORCH_STATES
 from tests.released.readers import NOT_THIRDS, WINDOW
 from tests.released.samples import read, rows
@@ -51,12 +51,33 @@ class Checkpointed(ThroughOperators):
         return read(iterator)
 
 
+class Reweighted:
+    """The state has changed its weights once, and changes them again."""
+
+    def open(self, weight):
+        options = {"schema_fields": ["id"], "virtual_shards": 2, "num_epochs": 2, **WINDOW}
+        readers = {"all": rows(**options), "some": rows(predicate=NOT_THIRDS, **options)}
+        return mix(readers, {"all": 1, "some": weight}, rows_per_epoch=30)
+
+    def save(self):
+        first, second = self.open(1), self.open(3)
+        read(first, 7)
+        second.load_state_dict(first.state_dict())
+        read(second, 6)
+        return second.state_dict()
+
+    def resume(self, state):
+        (reader := self.open(0.5)).load_state_dict(state)
+        return read(reader)
+
+
 CASES = {
     **{name: READER_STATES[name] for name in ["huge seed", "3 to 2, pad", "in_lambda with text"]},
     **{name: TORCH_STATES[name] for name in ["3 to 2, capacity", "in memory, shuffle"]},
     "through operators": ThroughOperators(),
     "through operators, predicate": ThroughOperators(predicate=NOT_THIRDS),
     "virtual shards": HandedOver(partial(rows, virtual_shards=6, seed=1, **WINDOW), [[4, 4, 4]], 2),
+    "mixture": Reweighted(),
     "checkpoint": Checkpointed(),
 }
 
