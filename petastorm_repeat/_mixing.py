@@ -16,7 +16,7 @@ from petastorm_repeat._runtime.pipeline import Output, Pipeline
 from petastorm_repeat._runtime.pool import Pool
 from petastorm_repeat._runtime.runtime import Runtime
 
-_WINDOW_BYTES = 16 << 20
+_WINDOW_BYTES = 32 << 20
 _LEAST_ROUNDS = 8
 # What the mixture takes from its readers, which must therefore agree on it.
 _SHARED: dict[str, Callable[[Pipeline], Any]] = {
@@ -128,9 +128,14 @@ def _output(outputs: Sequence[Output]) -> Output:
 
 
 def _rows_at_once(pipeline: Pipeline) -> int:
-    """A mixture's window holds finished rows, so it is as small as a chunk."""
+    """A mixture's window holds finished rows, so it is small where their size is not known."""
     stored = pipeline.source.bytes_per_row
     decoded = sum(
         decoded_row_bytes(field, stored) for field in pipeline.output.fields if field.codec and field.shape
     )
-    return min([int(_WINDOW_BYTES / max(stored, decoded)), *(op.max_rows for op in _operators(pipeline))])
+    return min(
+        [
+            int(_WINDOW_BYTES / max(stored, decoded)),
+            *(op.max_rows for op in _operators(pipeline) if not op.knows_row_bytes),
+        ]
+    )
