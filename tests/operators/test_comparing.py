@@ -249,7 +249,7 @@ def test_statistics_spare_reads_and_keep_the_order(tmp_path, groups_read, monkey
             return ids_of(reader), reader.num_rows
 
     pruned = run(built_in)
-    assert {group for group, _ in groups_read} == {0, 3, 7}
+    assert {group for group, *_ in groups_read} == {0, 3, 7}
     assert pruned == run(own)
 
 

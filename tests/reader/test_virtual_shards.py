@@ -17,7 +17,9 @@ from petastorm_repeat import (
     make_reader,
 )
 from petastorm_repeat._order import global_order
-from petastorm_repeat._sources.parquet import Manifest, source
+from petastorm_repeat._order.options import Shard, Shuffle
+from petastorm_repeat._order.shards import Units
+from petastorm_repeat._sources.parquet import Manifest, open_group, source
 from petastorm_repeat.ngram import NGram
 from petastorm_repeat.predicates import in_lambda
 from petastorm_repeat.pytorch import DataLoader, ReaderDataset
@@ -232,6 +234,40 @@ def test_a_worker_reads_each_of_its_own_groups_once_and_none_before_a_state(
     groups_read.clear(), streamed.clear()
     assert ids_of(resumed) == expected[230:]
     assert len(groups_read + streamed) == 2
+
+
+@pytest.mark.parametrize("predicate", [None, NOT_THIRDS])
+def test_groups_too_wide_to_keep_open_wait_in_a_file_in_the_same_order(tmp_path, monkeypatch, predicate):
+    url, options = (
+        write_ids(tmp_path / "data", [70, 5, 130], text=str),
+        {"virtual_shards": 4, "predicate": predicate},
+    )
+    expected, spills, spilled = list(workers(url, 2, **options)[1]), [], source.spilled
+    for name in ("_OPEN_GROUPS_BYTES", "_LEAST_SHARE_BYTES"):
+        monkeypatch.setattr(source, name, 400)
+    monkeypatch.setattr(global_order, "_MOST_ROUNDS", 3)
+    monkeypatch.setattr(source, "spilled", lambda *a: spills.append(a) or spilled(*a))
+    reader, resumed = (workers(url, 2, **options)[1] for _ in range(2))
+    assert list(reader) == expected and spills
+    resumed.load_state_dict(reader.state_dict(consumed=33))
+    assert list(resumed) == expected[33:]
+
+    monkeypatch.setattr(open_group.tempfile, "TemporaryFile", lambda: open("/dev/full", "wb", 0))  # noqa: SIM115
+    with pytest.raises(OSError, match="Set TMPDIR"):
+        list(reader.epoch(0))
+
+
+def test_large_rows_make_a_window_of_fewer_rounds(monkeypatch):
+    monkeypatch.setattr(global_order, "_MOST_ROUNDS", 4096)
+
+    def window_rows(bytes_per_row):
+        units = Units(np.full(32, 10_000), np.full(32, 10_000))
+        order = global_order.GlobalOrder(
+            units, Shuffle(buffer_size=320), Shard(virtual=32), (), bytes_per_row
+        )
+        return next(order.windows(*order.whole(0, 0, 0))).stop
+
+    assert (window_rows(100), window_rows(200_000)) == (32 * 4100, 320)
 
 
 def test_the_order_of_a_seed_is_pinned_whatever_is_read_at_once(url, monkeypatch):

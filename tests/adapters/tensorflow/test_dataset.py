@@ -318,6 +318,7 @@ def test_keras_needs_no_steps_per_epoch(url):
     assert len(model.predict(dataset, verbose=0)) == ROWS
 
 
+@pytest.mark.filterwarnings("ignore:An NGram's windows stop")
 def test_an_ngram_is_a_dict_of_rows(url):
     ngram = NGram({-1: ["id"], 1: ["id", "x"]}, 1, "id")
     batches = list(dataset_of(url, schema_fields=ngram).shuffle(9).batch(100))

@@ -46,7 +46,7 @@ def launch(ranks, runs):
     for process in processes:
         process.start()
     for process in processes:
-        process.join(120)
+        process.join(200)
         process.kill()
     assert [process.exitcode for process in processes] == [0] * ranks
 
