@@ -94,7 +94,9 @@ def open_parquet(selection: Selection, options: ReaderOptions, cache: CacheBase)
         after_mixing=after_mixing,
         is_counted=options.shard.is_counted,
     )
-    describe = OrderDescription(source.fingerprint, source.units, options, listing.table_version)
+    describe = OrderDescription(
+        source.fingerprint, source.units, options, listing.describe_table(fields.stored_names)
+    )
     return Runtime(pipeline, pool, options.seed, describe, options.results_queue_size)
 
 

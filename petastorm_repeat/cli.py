@@ -127,6 +127,8 @@ def _audit_shard(arguments: argparse.Namespace, shard: int | None, progress: Pro
     }
     if arguments.rows and arguments.batch_size is not None:
         raise ValueError("--batch-size is an option of the batch reader. Leave out either it or --rows.")
+    if "virtual_shards" in options:  # Its shards must agree on the order.
+        options.setdefault("seed", 0)
     if not arguments.rows:
         options["decode_codecs"] = True
     with (make_reader if arguments.rows else make_batch_reader)(arguments.url, **options) as reader:

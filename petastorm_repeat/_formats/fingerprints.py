@@ -16,8 +16,8 @@ WEIGHTS = "rows of each source"  # A reader's state loads where these differ. A 
 
 
 class OrderDescription:
-    def __init__(self, data: str, units: Units, options: ReaderOptions, table_version: int | None = None):
-        self._data, self._units, self._options, self._table_version = data, units, options, table_version
+    def __init__(self, data: str, units: Units, options: ReaderOptions, table: Mapping[str, Any]):
+        self._data, self._units, self._options, self._table = data, units, options, table
         # Now, since the variables that a predicate captures may change later.
         self._by_version = {2: self._describe(2)}
 
@@ -55,8 +55,7 @@ class OrderDescription:
                 "virtual_shards": options.shard.virtual,
                 "drop_final_batch": options.drop_final_batch,
             }
-        if self._table_version is not None:
-            described["table_version"] = self._table_version
+        described |= self._table
         if version > 1:
             pieces = units.piece_rows[units.piece_rows < units.rows].astype("<i8")
             described["pieces of large row groups"] = digest(pieces.tobytes()) if len(pieces) else None

@@ -10,7 +10,7 @@ from petastorm_repeat._validation.outcome import Outcome
 POOR_LABEL_MIXING, _POOR_MIXING = 0.9, 0.5
 _LEAST_SAMPLES = 1000  # Of fewer, a score is too rough to be brought up unasked.
 REMEDY = (
-    "Open the reader with virtual_shards, such as 32, or more if there are more labels. "
+    "Open the reader with virtual_shards, such as 32, or with more of them for many labels or a rare one. "
     "If that is not enough, rewrite the data in random order."
 )
 

@@ -37,7 +37,7 @@ def expectation(expected: Any, request: Request) -> Expectation:
 
 def _of_collection(expected: Any, request: Request) -> Expectation:
     # Listing a reader or a pipeline would use it up, or never end.
-    is_pipeline = hasattr(expected, "last_row_consumed") or hasattr(expected, "element_spec")
+    is_pipeline = any(hasattr(expected, name) for name in ("last_row_consumed", "element_spec", "reader"))
     if (
         is_pipeline
         or isinstance(expected, bytes)
@@ -45,8 +45,8 @@ def _of_collection(expected: Any, request: Request) -> Expectation:
     ):
         raise TypeError(
             "expected must be a collection of keys, a dataset's URL or a petastorm_repeat reader, but got a "
-            f"{type(expected).__module__}.{type(expected).__name__}. For n numbered rows, pass range(n); for "
-            "another kind of reader, its URL."
+            f"{type(expected).__module__}.{type(expected).__name__}. For n numbered rows, pass range(n); "
+            "for a loader, its `reader`; for another kind of reader, its URL."
         )
     pieces = [expected]
     if isinstance(expected, range):

@@ -100,7 +100,7 @@ class StoredKeys:
             raise ValueError(
                 "A table's own reader gives no row groups and no row numbers. So the key can be row_id_field "
                 "only alone, with no filters or predicate, and an NGram cannot be checked. Use a stored "
-                "column as the key, or pass the expected keys."
+                "column as the key (audit's --key), or pass the expected keys."
             )
         columns = names if self._key.function else [name for name in names if name in needed] or names[:1]
         counts, first = [], 0

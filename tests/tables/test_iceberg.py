@@ -78,6 +78,22 @@ def test_a_state_names_its_snapshot(table):
         assert list(reader) == rest and len(rest) == 4
 
 
+def test_a_state_is_refused_where_its_snapshot_now_has_other_columns(tmp_path):
+    rows = pa.table({"id": [1, 2], "k": [7, 8]})
+    table = new_table(tmp_path, rows.schema)
+    table.append(rows)
+    table.update_schema().rename_column("k", "old").commit()
+    table.update_schema().add_column("k", LongType(), default_value=1).commit()
+    reader, then = make_reader(table, ["id", "k"]), table.metadata_location
+    table.append(pa.table({"id": [20]}))
+    with pytest.raises(ValueError, match="field ids was 'id=1 k=3' and is now 'id=1 k=2'"):
+        make_reader(table, ["id", "k"], table_version=reader.table_version).load_state_dict(
+            reader.state_dict()
+        )
+    (resumed := make_reader(then, ["id", "k"])).load_state_dict(reader.state_dict())
+    assert {row.k for row in resumed} == {1}
+
+
 def test_a_time_chooses_a_snapshot(table):
     time = datetime.datetime.fromtimestamp(table.history()[0].timestamp_ms / 1000, datetime.timezone.utc)
     assert ids_in(table, table_version=time) == list(range(5))

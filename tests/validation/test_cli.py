@@ -121,7 +121,7 @@ def test_a_dataset_that_petastorm_wrote(run, shared_data):
         (["--filters", '[["id", ">=", 15]]', "--batch-size", 2], 5),
         (["--shard-count", 3, "--shard-remainder", "pad", "--reshard-each-epoch", "--seed", 0], 20),
         (["--shard-count", 3, "--cur-shard", 2], 6),
-        (["--shard-count", 2, "--virtual-shards", 4, "--seed", 0, "--keep", "digest"], 20),
+        (["--shard-count", 2, "--virtual-shards", 4, "--keep", "digest"], 20),
     ],
 )
 def test_audit(run, url, options, count):

@@ -78,7 +78,7 @@ def _split_of(name: str) -> str | None:
     of_folder = _split_in("/".join(folder for folder in reversed(folders) if "=" not in folder))
     if (shard := _SHARD.match(file)) and (_split_in(shard[1]) or not of_folder):
         return shard[1]
-    return of_folder or _split_in(file)
+    return _split_in(file) or of_folder
 
 
 def _split_in(text: str) -> str | None:

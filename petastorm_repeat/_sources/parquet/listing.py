@@ -88,6 +88,10 @@ class Listing:
         """What is known of a column's values before the file is opened. Only a table's log knows any."""
         return None
 
+    def describe_table(self, columns: Sequence[str]) -> dict[str, Any]:
+        """What a state must record of a table, to go on with these columns."""
+        return {}
+
     def with_int96_unit(self, unit: str) -> Listing:
         return self if unit == self.int96_unit else replace(self, int96_unit=unit)
 

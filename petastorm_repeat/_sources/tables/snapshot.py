@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
@@ -68,6 +68,12 @@ class Snapshot(Listing):
         if values.is_null(nan_is_null=True).true_count:
             return None
         return Bounds(values, nulls[0].as_py() != 0)
+
+    def describe_table(self, columns: Sequence[str]) -> dict[str, Any]:
+        # An Iceberg snapshot goes back to the columns that it was written with, once it is not the latest.
+        ids = [f"{name}={number}" for name in columns if (number := self.columns[name].id) is not None]
+        described = {"table_version": self.table_version, "the columns' field ids": " ".join(ids) or None}
+        return {name: value for name, value in described.items() if value is not None}
 
     def with_int96_unit(self, unit: str) -> Listing:
         return self

@@ -27,6 +27,7 @@ def ids_in(url, **options):
         ("default/train/0000", "default/train/0001", "default/test/0000"),
         ("partial-train/0000", "partial-train/0001", "partial-test/0000"),
         ("train/data-00000-of-00002", "train/data-00001-of-00002", "testing/data-00000-of-00001"),
+        ("training_data/train", "training_data/train2", "training_data/test"),
         ("train_0", "my.training1", "contest-eval"),
     ],
 )
