@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 import transformers
 
 from petastorm_repeat._adapters.transformers.batches import TrainerLoader
 from petastorm_repeat._adapters.transformers.saving import ParquetLoaderState
+from petastorm_repeat._checks import warn_caller
+from petastorm_repeat._opening import runtime_of
 from petastorm_repeat._operators.fields import PADDING_FIELD
-from petastorm_repeat.pytorch import ParquetLoader
+from petastorm_repeat.pytorch import ParquetLoader, ReaderDataset
 
 __all__ = ["Trainer"]
+
+_IGNORED_LABEL = -100
 
 
 class Trainer(transformers.Trainer):
@@ -53,8 +59,14 @@ class Trainer(transformers.Trainer):
             )
         if self._has_own_collator and loader.collate_fn is None:
             raise ValueError(
-                f"The loader makes the batches, so data_collator={self.data_collator!r:.100} would not be "
-                "used in training. Pass it to make_parquet_loader as collate_fn too."
+                "The loader makes the batches, so the data_collator, a "
+                f"{type(self.data_collator).__name__}, would not be used in training. Pass it to "
+                "make_parquet_loader as collate_fn too."
+            )
+        if args.dataloader_drop_last or args.data_seed is not None:
+            warn_caller(
+                "The loader makes the batches, so dataloader_drop_last and data_seed do not affect training. "
+                "Give make_parquet_loader drop_last and seed."
             )
         without_unused = self._get_collator_with_removed_columns(lambda rows: rows[0], "training")
         return TrainerLoader(loader, lambda batch: without_unused([batch]))
@@ -70,7 +82,7 @@ class Trainer(transformers.Trainer):
         """
         own: Any = self.eval_dataset
         _check_is_dataset(own[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset or own)
-        return super().get_eval_dataloader(eval_dataset)
+        return _with_true_length(super().get_eval_dataloader(eval_dataset))
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
         """As in `transformers.Trainer`.
@@ -82,7 +94,36 @@ class Trainer(transformers.Trainer):
             TypeError: It is a loader.
         """
         _check_is_dataset(test_dataset)
-        return super().get_test_dataloader(test_dataset)
+        runtime = runtime_of(test_dataset) if isinstance(test_dataset, ReaderDataset) else None
+        if runtime and runtime.pipeline.order.shuffle.is_random:
+            warn_caller(
+                "The reader shuffles, so the predictions are not in the order of the stored rows. Open it "
+                "with shuffle_row_groups=False and no other shuffle."
+            )
+        return _with_true_length(super().get_test_dataloader(test_dataset))
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        """As in `transformers.Trainer`. The labels of a padding row do not count in the loss's mean.
+
+        Args:
+            epoch_iterator: The epoch's batches.
+            *args: As for `transformers.Trainer.get_batch_samples`.
+            **kwargs: The same.
+        """
+        if not isinstance(self.train_dataset, ParquetLoader):
+            return super().get_batch_samples(epoch_iterator, *args, **kwargs)
+        batches: list[Any] = []
+
+        def for_counting(batch: Any) -> Any:
+            batches.append(batch)
+            if PADDING_FIELD not in batch:
+                return batch
+            names = [name for name in ("labels", "shift_labels") if torch.is_tensor(batch.get(name))]
+            return {**batch, **{name: torch.full(batch[name].shape, _IGNORED_LABEL) for name in names}}
+
+        _, count = super().get_batch_samples(map(for_counting, epoch_iterator), *args, **kwargs)
+        # The padding row's loss is still computed, and must not be divided by zero.
+        return batches, None if count is None else count + (count == 0)
 
     def num_examples(self, dataloader: Any) -> int:
         """The rows of an epoch, over all ranks.
@@ -114,6 +155,14 @@ class Trainer(transformers.Trainer):
             return super().training_step(model, inputs, *args, **kwargs)
         finally:
             del self.compute_loss
+
+
+def _with_true_length(loader: Any) -> Any:
+    """accelerate's shard of a dataset rounds its length up, so the repeated rows would not be cut off."""
+    if isinstance(dataset := getattr(loader.dataset, "dataset", None), ReaderDataset):
+        with contextlib.suppress(TypeError):  # Its length is not known.
+            loader.dataset.total_length = len(dataset)
+    return loader
 
 
 def _check_is_dataset(dataset: Any) -> None:

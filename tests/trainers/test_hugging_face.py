@@ -82,6 +82,31 @@ def test_trainer_takes_a_collator_of_its_own_kind_and_no_loader_to_evaluate(trai
             call()
 
 
+def test_a_batch_of_padding_adds_no_labels_to_the_mean(url, tmp_path):
+    import torch
+
+    from petastorm_repeat.transformers import Trainer
+    from tests.support.trainers.on_hugging_face import Model, arguments
+
+    loader = make_parquet_loader(url, 12)
+    trainer = Trainer(Model(), arguments(tmp_path, 12), train_dataset=loader, compute_loss_func=print)
+    real = {"labels": torch.tensor([1, 2, -100])}
+    padding = {"labels": torch.tensor([5]), "is_padding": torch.tensor([True])}
+    batches = iter([real, padding, padding])
+    assert trainer.get_batch_samples(batches, 2, "cpu") == ([real, padding], 2)
+    assert trainer.get_batch_samples(batches, 2, "cpu") == ([padding], 1)
+
+
+def test_trainer_warns_of_an_order_that_is_not_the_one_asked_for(train, url, tmp_path):
+    from petastorm_repeat.transformers import Trainer
+    from tests.support.trainers.on_hugging_face import Model, arguments
+
+    with pytest.warns(UserWarning, match="Give make_parquet_loader drop_last and seed"):
+        train(data_seed=1, save_strategy="no")
+    with pytest.warns(UserWarning, match="predictions are not in the order of the stored rows"):
+        Trainer(Model(), arguments(tmp_path, 12)).predict(ReaderDataset(make_reader(url, ["id"])))
+
+
 def test_trainer_skips_through_a_dataset_exactly_only_if_it_has_a_seed(train, url):
     def dataset(seed):
         return ReaderDataset(make_reader(url, seed=seed, shuffle_rows=True))

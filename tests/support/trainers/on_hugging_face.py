@@ -63,9 +63,10 @@ def on_trainer(run, dataset=None, **options):
 
 
 def evaluating(run):
-    dataset = ReaderDataset(make_reader(run.url))
-    predicted = Trainer(Model(), arguments(run.folder, run.batch_size)).predict(dataset).predictions[-1]
-    assert sorted(predicted.tolist()) == list(range(ROWS))
+    for dispatches in (True, False):
+        dataset = ReaderDataset(make_reader(run.url, shuffle_row_groups=False))
+        args = arguments(run.folder, run.batch_size, accelerator_config={"dispatch_batches": dispatches})
+        assert Trainer(Model(), args).predict(dataset).predictions[-1].tolist() == list(range(ROWS))
     return []
 
 
