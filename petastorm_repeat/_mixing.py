@@ -26,9 +26,10 @@ _SHARED: dict[str, Callable[[Pipeline], Any]] = {
     "num_epochs": lambda each: each.passes,
     "batch_size": lambda each: each.batch and each.batch.size,
     "drop_final_batch": lambda each: bool(each.operators),
-    "fields": lambda each: sorted(
+    "use of 'pad' for on_bad_row": lambda each: each.output.padding_field is not None,
+    "fields": lambda each: {
         (field.name, getattr(field.numpy_dtype, "__name__", ""), field.shape) for field in each.output.fields
-    ),
+    },
 }
 
 
@@ -105,10 +106,13 @@ def _check_agreement(pipelines: Mapping[str, Pipeline]) -> None:
     (first, one), *others = pipelines.items()
     for what, value_of in _SHARED.items():
         for name, other in others:
-            if value_of(other) != value_of(one):
+            ours, theirs = value_of(one), value_of(other)
+            if ours != theirs:
+                if isinstance(ours, set):
+                    ours, theirs = (sorted(each) or "no such" for each in (ours - theirs, theirs - ours))
                 raise ValueError(
-                    f"The readers of a mixture must have the same {what}, but {first!r} has {value_of(one)} "
-                    f"and {name!r} has {value_of(other)}. Open them alike."
+                    f"The readers of a mixture must have the same {what}, but {first!r} has {ours} "
+                    f"and {name!r} has {theirs}. Open them alike."
                 )
 
 

@@ -100,8 +100,8 @@ def _check(readers: Any, weights: Any) -> None:
     is_named = isinstance(readers, Mapping) and all(isinstance(name, str) for name in readers)
     if not is_named or not 0 < len(readers) <= _MOST_SOURCES or None in map(runtime_of, readers.values()):
         raise ValueError(
-            f"readers must be a dict from 1 to {_MOST_SOURCES} names to readers from make_reader or "
-            f"make_batch_reader, but got {readers!r:.200}."
+            f"readers must be a dict from 1 to {_MOST_SOURCES} names, which are text, to readers from "
+            f"make_reader or make_batch_reader, but got {readers!r:.200}."
         )
     if not isinstance(weights, Mapping) or set(weights) != set(readers):
         raise ValueError(f"weights must be a dict with the names {list(readers)}, but got {weights!r:.200}.")

@@ -22,6 +22,7 @@ from petastorm_repeat._adapters.torch.parquet_loader import LoaderOptions, Parqu
 from petastorm_repeat._checks import whole_number
 from petastorm_repeat._options import DEFAULT_SHUFFLE_BYTES, Bytes, shard_options
 from petastorm_repeat.mixture import Mixture
+from petastorm_repeat.ngram import NGram
 from petastorm_repeat.reader import Location, Reader, SchemaFields, make_reader
 
 __all__ = [
@@ -81,6 +82,8 @@ def make_parquet_loader(
             f"make_parquet_loader sets {fixed} itself: each loop is one epoch, and drop_last chooses between "
             "dropping and padding. Leave that out."
         )
+    if isinstance(schema_fields, NGram):
+        raise ValueError("make_parquet_loader takes no NGram. Use DataLoader(make_reader(url, ngram), ...).")
     if collate_fn is not None and not callable(collate_fn):
         raise ValueError(f"collate_fn must be a function or None, but got {collate_fn!r}.")
     if reader_options.get("shuffle_buffer_size") and not shuffle:

@@ -23,6 +23,7 @@ from petastorm_repeat._options import DEFAULT_SHUFFLE_BYTES, Bytes
 from petastorm_repeat._petastorm.petastorm_reader import Remade
 from petastorm_repeat._schema.unischema import Unischema
 from petastorm_repeat._sources.foreign import AnyReader
+from petastorm_repeat.mixture import Mixture
 from petastorm_repeat.reader import Location, SchemaFields, make_reader
 
 __all__ = [
@@ -108,6 +109,8 @@ def make_parquet_dataset(
     Raises:
         ValueError: An argument is not valid, or `drop_final_batch` would drop every row.
     """
+    if isinstance(url, Mixture):
+        raise TypeError("make_parquet_dataset opens a URL, but got a mixture. Use make_petastorm_dataset.")
     batching = Batching(
         batch_size,
         label,

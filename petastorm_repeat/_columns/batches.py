@@ -59,7 +59,8 @@ def unequal_lengths(name: str, row: int, one: object, other: object) -> CellErro
         name,
         row,
         f"its values have unequal lengths ({one} and {other}), so they do not make one array. Pass "
-        f"ragged_fields=[{name!r}] to keep them apart, or pad them with make_parquet_dataset's pad_value.",
+        f"ragged_fields=[{name!r}] to keep them apart, or pad them with make_parquet_dataset's pad_value. "
+        "make_parquet_loader has that too. For decode_images, give a size.",
         RuntimeError,
     )
 

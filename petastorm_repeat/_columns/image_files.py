@@ -15,6 +15,8 @@ from petastorm_repeat._schema.images import decode_rgb
 from petastorm_repeat._schema.unischema import UnischemaField
 from petastorm_repeat.errors import DecodeFieldError
 
+REMEDY = "Rewrite the row, or pass on_bad_row."
+
 
 class ImageFiles(DataframeColumnCodec):
     """No schema stores it, so it only decodes."""
@@ -52,6 +54,6 @@ def decode_image_files(array: pa.Array, field: UnischemaField) -> np.ndarray:
             else:
                 decode_rgb(file.as_buffer(), images[row])
         except ValueError as error:
-            problem = f"cannot decode the image. {error} Rewrite the row, or pass on_bad_row."
+            problem = f"cannot decode the image. {error} {REMEDY}"
             raise CellError(field.name, row, problem, DecodeFieldError) from error
     return images

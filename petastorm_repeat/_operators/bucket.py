@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
+import numpy as np
+
 from petastorm_repeat._columns import Block, cell_lengths, decode_column
+from petastorm_repeat._columns.block import CellError
 from petastorm_repeat._operators.base import PassOperator, at_least, exactly
 from petastorm_repeat._operators.fields import check_names
 from petastorm_repeat._order.bucketing import bucketed_order
@@ -26,6 +29,16 @@ def bucket_field(name: str, fields: Mapping[str, UnischemaField]) -> UnischemaFi
     return field
 
 
+def _lengths(block: Block, field: UnischemaField) -> np.ndarray:
+    try:
+        return cell_lengths(decode_column(block.columns[field.name], field))
+    except CellError:
+        if block.num_rows == 1:  # Its batch decodes it again, and then names the row or pads it.
+            return np.zeros(1, np.int64)
+    middle = block.num_rows // 2
+    return np.concatenate([_lengths(block.slice(0, middle), field), _lengths(block.slice(middle), field)])
+
+
 @dataclass(frozen=True)
 class Bucket(PassOperator):
     """It works on one shuffle window at a time."""
@@ -40,7 +53,7 @@ class Bucket(PassOperator):
         gap = -context.rows_before % self.batch_size if self.spans_passes else 0
         for number, window in enumerate(at_least(blocks, self.batch_size * self.batches_per_sort)):
             key = (context.seed, context.epoch, number) if self.shuffle else None
-            lengths = cell_lengths(decode_column(window.columns[self.field.name], self.field))
+            lengths = _lengths(window, self.field)
             yield window.take(bucketed_order(lengths, self.batch_size, self.batches_per_sort, gap, key))
             gap = (gap - window.num_rows) % self.batch_size
 
@@ -61,5 +74,5 @@ class BucketInRuns(PassOperator):
         size = self.batch_size * BATCHES_PER_SORT
         for number, run in enumerate(exactly(blocks, size), first // size):
             key = (context.seed, context.epoch, number) if self.shuffle else None
-            lengths = cell_lengths(decode_column(run.columns[self.field.name], self.field))
+            lengths = _lengths(run, self.field)
             yield run.take(bucketed_order(lengths, self.batch_size, BATCHES_PER_SORT, 0, key))

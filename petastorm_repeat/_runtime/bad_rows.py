@@ -9,6 +9,7 @@ import numpy as np
 
 from petastorm_repeat._checks import warn_caller
 from petastorm_repeat._columns.block import Block, CellError
+from petastorm_repeat._columns.image_files import REMEDY
 from petastorm_repeat._operators.base import BadRow, BlockOperator, CheckRunning, Workers
 from petastorm_repeat._operators.fields import STORED_ROW
 from petastorm_repeat._order.spans import Span
@@ -81,6 +82,7 @@ class Forgiving(BlockOperator):
 
     def _note(self, row_id: int, error: Exception) -> None:
         cause = str(error) if isinstance(error, CellError) else f"{type(error).__name__}: {error}"
+        cause = cause.removesuffix(f" {REMEDY}")
         bad = BadRow(*self._source.address(row_id), cause, row_id)
         self._found.setdefault(row_id, bad)
         where = f"Row {bad.row} of {bad.file}"

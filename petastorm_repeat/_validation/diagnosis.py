@@ -35,7 +35,7 @@ def verdict(log: Log, epochs: Sequence[Outcome]) -> str:
     each = "no sample repeated" if log.lone_shard else "every sample once"
     each = "every source at its share, and its rows in turn," if log.sources else each
     if bad := max(epoch.bad_count for epoch in complete):
-        allowed += f", apart from {_counted(bad, 'bad row')} that reader.bad_rows lists"
+        allowed += f", apart from up to {_counted(bad, 'bad row')} in each"
     return f"Exact: {each} in {_counted(len(complete), 'complete epoch')}{allowed}."
 
 
@@ -119,7 +119,10 @@ def _cause(log: Log, epochs: Sequence[Outcome], place: int) -> str | None:
             "Pass the dataset's URL, the reader or the keys as `expected`."
         )
     if epoch.unexpected:
-        return "`expected` names other data or another selection than is read, or a step changes the keys."
+        return (
+            "`expected` names other data, another version of a table or another selection than is read, "
+            "or a step changes the keys."
+        )
     if not repeated and epoch.lost:
         return _cause_of_loss(log, epochs, place)
     if repeated and repeated.total < (epoch.passes[0].batch_size or 0):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -54,9 +53,11 @@ def judge(log: Log, tallier: Tallier) -> list[Outcome]:
         for group in groups
     ]
     shares: Sequence[str | None] = [None] * len(groups)
+    # A lone shard cannot name what it lacks, so any bad row may be among that.
+    most_bad: Sequence[int] = [len(bad_keys) if shard else 0] * len(groups)
     tallies: Sequence[Tally]
     if log.sources and groups:
-        wanted, shares = zip(*wanted_in_each(log, groups), strict=True)
+        wanted, shares, most_bad = zip(*wanted_in_each(log, groups), strict=True)
         tallies = [
             replace(
                 Reference([run], log.schema).tally(each.runs, cover=each.cover), wanted=log.sources.epoch_rows
@@ -68,7 +69,9 @@ def judge(log: Log, tallier: Tallier) -> list[Outcome]:
 
     epochs: list[Outcome] = []
     previous: tuple[Pass, ...] | None = None
-    for group, whole, tally, wrong_share in zip(groups, is_whole, tallies, shares, strict=True):
+    for group, whole, tally, wrong_share, bad in zip(
+        groups, is_whole, tallies, shares, most_bad, strict=True
+    ):
         count = sum(one.keys.count for one in group)
         expected_count = shard.shard_rows if shard else tally.wanted if pieces else None
         # Where some workers lack the epoch, the others may still have delivered all of it.
@@ -84,7 +87,7 @@ def judge(log: Log, tallier: Tallier) -> list[Outcome]:
                 same_order=_same_order(group, previous) if complete and previous else None,
                 has_positions=group is not standard and not log.sources,
                 bad_keys=bad_keys,
-                most_unnamed_bad=_most_unnamed_bad(log, len(bad_keys)),
+                most_unnamed_bad=bad,
                 wrong_share=wrong_share,
             )
         )
@@ -109,14 +112,6 @@ def _allowance(log: Log, group: tuple[Pass, ...]) -> int:
     own = ((worker, one) for worker in log.workers if worker.whole_batches for one in worker.passes)
     is_broken = any(worker.broke_a_batch(one) and one in group for worker, one in own)
     return 0 if is_broken else log.allow_missing
-
-
-def _most_unnamed_bad(log: Log, bad: int) -> int:
-    """Where the keys that are absent cannot be named, how many of them the bad rows can explain."""
-    if log.sources is None:
-        return bad if log.lone_shard else 0
-    pairs = zip(log.sources.shares, log.sources.rows, strict=True)
-    return bad * max(math.ceil(share / max(rows, 1)) + 1 for share, rows in pairs)
 
 
 def _same_order(group: tuple[Pass, ...], previous: tuple[Pass, ...]) -> bool:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from petastorm_repeat import TransformSpec, make_batch_reader, make_reader, mix
-from petastorm_repeat.errors import DataReadError, TooManyBadRowsError
+from petastorm_repeat.errors import DataReadError, DecodeFieldError, TooManyBadRowsError
 from tests.support.datasets import ids_of, write_ids
 from tests.support.images import file_of, picture
 from tests.support.resuming import assert_resumes_everywhere, through_json
@@ -115,6 +115,17 @@ def test_an_error_of_no_single_row_is_raised(url):
 
     with pytest.raises(AssertionError, match="too many at once"):
         list(make_batch_reader(url, on_bad_row="skip", transform_spec=TransformSpec(at_most_two)))
+
+
+def test_bucketing_by_a_bad_image_leaves_it_to_be_padded(url):
+    from petastorm_repeat.pytorch import make_parquet_loader
+
+    options = {"decode_images": {"image": None}, "pad_value": 0, "bucket_by": "image"}
+    loader = make_parquet_loader(url, 4, on_bad_row="pad", **options)
+    assert sorted(i for batch in loader for i in batch["id"][~batch["is_padding"]].tolist()) == GOOD
+    assert not any("on_bad_row" in bad.cause for bad in loader.reader.bad_rows)
+    with pytest.raises(DecodeFieldError, match=r"row \d+ of .*parquet"):
+        list(make_parquet_loader(url, 4, **options))
 
 
 @pytest.mark.slow

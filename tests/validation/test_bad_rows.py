@@ -33,7 +33,7 @@ def test_bad_rows_are_reported_apart_from_lost_ones(url, tmp_path, key, bad, pol
     merged = EpochReport.merge(saved(tmp_path, right))
     assert [each.ok for each in (*right, merged)] == [True] * 3
     assert (merged.epochs[0].bad_rows, merged.epochs[0].missing) == (bad, [])
-    assert "apart from 2 bad rows" in str(merged)
+    assert "apart from up to 2 bad rows" in str(merged)
     (epoch,) = EpochReport.merge(wrong).epochs
     assert (wrong[1].ok, epoch.ok, epoch.bad_rows, len(epoch.missing)) == (False, False, bad, 1)
 

@@ -81,7 +81,20 @@ def test_a_bad_row_that_comes_several_times_is_no_loss(url):
     reader = mixture(
         url, on_bad_row="pad", transform_spec=TransformSpec(lambda row: row if row["id"] != 3 else 0)
     )
-    assert "apart from 2 bad rows" in str(watch(reader, EpochValidator("id", reader)))
+    assert "apart from up to 2 bad rows" in str(watch(reader, EpochValidator("id", reader)))
+
+
+@pytest.mark.filterwarnings("ignore:Row 3 of")
+@pytest.mark.parametrize("lost", [0, 20])
+def test_a_bad_row_hides_no_loss(url, lost):
+    readers = mixture(
+        url, on_bad_row="pad", transform_spec=TransformSpec(lambda row: row if row["id"] != 3 else 0)
+    ).readers
+    reader = mix(readers, {"rare": 7, "common": 43})
+    validator = EpochValidator("id", reader)
+    list(validator.watch(row for row in reader if row.id != lost or row.is_padding))
+    report = validator.report()
+    assert not report.ok and report.epochs[0].count == 48
 
 
 def test_what_cannot_be_checked_is_refused(url):
