@@ -20,7 +20,10 @@ from benchmarks import (
 from benchmarks.measuring import Settings
 
 SECTIONS = {
-    "speed": speed.measure,
+    "speed": speed.against_others,
+    "epochs": speed.over_epochs,
+    "row-functions": speed.row_functions,
+    "pytorch": speed.in_pytorch,
     "release": release.measure,
     "memory": scaling.memory,
     "hidden-memory": scaling.hidden_memory,
@@ -42,7 +45,7 @@ SECTIONS = {
 def main():
     parser = argparse.ArgumentParser("scripts/benchmark", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS), help="sections to run")
-    parser.add_argument("--repeats", type=int, default=3, help="runs of each contender")
+    parser.add_argument("--repeats", type=int, default=5, help="runs of each contender")
     parser.add_argument("--scale", type=float, default=1.0, help="share of the rows, for a quick check")
     parser.add_argument("--against", default="da3ecf8", help="the commit of the release section")
     parser.add_argument("--data", type=Path, help="keep the generated data, about 8 GB, in this folder")

@@ -19,6 +19,8 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet as pq
 
+from benchmarks.counting import in_graph, in_python
+from benchmarks.torch_loaders import hugging_face_loader, lance_loader, mosaic_loader
 from benchmarks.workloads import WORKLOADS, parts
 
 
@@ -27,26 +29,6 @@ def tensorflow():
 
     in_graph(tf.data.Dataset.range(4).map(lambda number: {"id": number}).batch(2))  # Starts its runtime.
     return tf
-
-
-def in_graph(dataset):
-    import tensorflow as tf
-
-    @tf.autograph.experimental.do_not_convert
-    def add(totals, batch):
-        ids = batch["id"] if isinstance(batch, dict) else batch.id
-        return totals[0] + tf.size(ids, tf.int64), totals[1] + tf.reduce_sum(ids), tf.timestamp()
-
-    # The clock stops at the last batch, since tf.data may then wait half a second for its tuning thread.
-    rows, total, end = dataset.reduce((np.int64(0), np.int64(0), np.float64(0)), add)
-    return int(rows), int(total), float(end)
-
-
-def in_python(id_batches):
-    rows = total = 0
-    for ids in id_batches:
-        rows, total = rows + len(ids), total + int(np.sum(ids))
-    return rows, total, time.time()
 
 
 def opener(package, url, workload, **options):
@@ -61,8 +43,12 @@ def pipeline(package, url, name, chain="same code", dataset_options=None, **opti
     to_dataset = importlib.import_module(f"{package}.tf_utils").make_petastorm_dataset
     open_reader = opener(package, url, workload, shuffle_rows=chain == "tuned", **options)
 
-    def scale(row):
-        return {"id": row.id, "image": tf.cast(row.image, tf.float32) / 255}
+    def encode(row):
+        return {
+            "id": row.id,
+            "image": tf.cast(row.image, tf.float32) / 255,
+            "hot": tf.one_hot(row.id % 10, 10),
+        }
 
     def run():
         with open_reader() as reader:
@@ -70,8 +56,9 @@ def pipeline(package, url, name, chain="same code", dataset_options=None, **opti
             if chain == "tuned":
                 return in_graph(dataset.rebatch(workload.batch))
             dataset = dataset.unbatch() if workload.is_table else dataset
-            dataset = dataset.map(scale) if chain == "map" else dataset
+            dataset = dataset.map(encode) if chain == "map" else dataset
             dataset = dataset.shuffle(workload.buffer).batch(workload.batch)
+            dataset = dataset.map(encode) if chain == "map last" else dataset
             return in_graph(dataset.take(1) if chain == "first batch" else dataset)
 
     return run
@@ -87,15 +74,20 @@ def rows(package, url, name):
     return run
 
 
-def batches(package, url, name, framework="numpy", **options):
+def batches(package, url, name, framework="NumPy", **options):
     """The reader's own shuffle and batches."""
     workload = WORKLOADS[name]
     loaders = importlib.import_module(f"{package}.pytorch") if framework == "torch" else None
+    if framework == "TensorFlow":
+        tensorflow()
+        to_dataset = importlib.import_module(f"{package}.tf_utils").make_petastorm_dataset
     options |= {"shuffle_buffer_size": workload.buffer, "batch_size": workload.batch}
     open_reader = opener(package, url, workload, **options)
 
     def run():
         with open_reader() as reader:
+            if framework == "TensorFlow":
+                return in_graph(to_dataset(reader))
             if loaders is None:
                 return in_python(batch.id for batch in reader)
             return in_python(batch["id"].numpy() for batch in loaders.DataLoader(reader, workload.batch))
@@ -120,13 +112,13 @@ def mixture(package, url, name):
     return run
 
 
-def photographs(package, url, name):
+def loader(package, url, name, **options):
     importlib.import_module("cv2")
     make = importlib.import_module(f"{package}.pytorch").make_parquet_loader
 
     def run():
-        with make(url, WORKLOADS[name].batch, decode_images={"image": (224, 224)}) as loader:
-            return in_python(batch["id"].numpy() for batch in loader)
+        with make(url, WORKLOADS[name].batch, **options) as batches:
+            return in_python(batch["id"].numpy() for batch in batches)
 
     return run
 
@@ -173,7 +165,7 @@ def paused(package, url, name, makes_images=False, **options):
     return run
 
 
-def floor(url, name):
+def floor(url, name, num_epochs=1):
     import cv2
 
     def decode(part):
@@ -185,7 +177,7 @@ def floor(url, name):
 
     def run():
         with ThreadPoolExecutor(os.cpu_count()) as threads:
-            return in_python(threads.map(decode, parts(url.removeprefix("file://"))))
+            return in_python(threads.map(decode, parts(url.removeprefix("file://")) * num_epochs))
 
     return run
 
@@ -278,7 +270,10 @@ CONTENDERS = {
         grain,
         padded,
         mixture,
-        photographs,
+        loader,
+        hugging_face_loader,
+        lance_loader,
+        mosaic_loader,
         hugging_face_photographs,
     )
 }

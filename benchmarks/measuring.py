@@ -12,7 +12,8 @@ from rich.console import Console
 from rich.table import Table
 
 ROOT = Path(__file__).parent.parent
-LEGACY_PYTHON = ROOT / ".venv" / "legacy" / "bin" / "python"
+# These need older libraries than the others, so each has an environment of its own.
+ENVIRONMENTS = {"petastorm": "legacy", "mosaic_loader": "streaming"}
 OURS = "petastorm_repeat"
 LONG_SECONDS = 8  # A run this long is steady enough not to be repeated.
 ENVIRONMENT = {
@@ -36,7 +37,8 @@ class Settings:
 
 
 def run_once(arguments, rows=None, epochs=1):
-    python = LEGACY_PYTHON if arguments.get("package") == "petastorm" else sys.executable
+    own = ENVIRONMENTS.get(arguments.get("package") or arguments["contender"])
+    python = ROOT / ".venv" / own / "bin" / "python" if own else sys.executable
     command = [python, "-m", "benchmarks.contenders", json.dumps(arguments)]
     done = subprocess.run(command, cwd=ROOT, env=os.environ | ENVIRONMENT, capture_output=True, text=True)
     if done.returncode:
@@ -61,7 +63,17 @@ def medians(settings, cases):
         label: {key: statistics.median(run[key] for run in done) for key in done[0]}
         for label, done in runs.items()
     }
-    return {label: r | {"speed": r["rows"] / r["seconds"]} for label, r in results.items()}
+    speeds = {label: [run["rows"] / run["seconds"] for run in done] for label, done in runs.items()}
+    return {k: r | {"speed": r["rows"] / r["seconds"], "speeds": speeds[k]} for k, r in results.items()}
+
+
+def ratio(one, other):
+    """Of their speeds, turn by turn: the median and the range."""
+    turns = range(max(len(one["speeds"]), len(other["speeds"])))
+    ratios = [
+        one["speeds"][n % len(one["speeds"])] / other["speeds"][n % len(other["speeds"])] for n in turns
+    ]
+    return f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 def show(title, header, rows):

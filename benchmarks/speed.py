@@ -1,66 +1,102 @@
 """Rows per second against other loaders and against decoding alone."""
 
-from benchmarks.measuring import OURS, medians, megabytes, show
+from benchmarks.measuring import OURS, medians, megabytes, ratio, show
 from benchmarks.workloads import WORKLOADS, made
 
 # Loaders that move a table row by row would take minutes, so they read this share of the rows.
 SLOW_SHARE = 0.1
+EPOCHS = 5
 
 
-def measure(settings):
-    results = {}
-    for title, name, contenders in comparisons():
-        cases = {}
-        for label, (arguments, share) in contenders.items():
-            rows = settings.rows(WORKLOADS[name].rows * share)
-            cases[label] = (
-                {"url": made(settings.data, name, rows).as_uri(), "name": name, **arguments},
-                rows,
-            )
-        found = results[title] = medians(settings, cases)
-        lines = [
-            (
-                label,
-                f"{r['rows']:,.0f}",
-                f"{r['speed']:,.0f}",
-                f"{found[OURS]['speed'] / r['speed']:.2f}x",
-                megabytes(r),
-            )
-            for label, r in found.items()
-        ]
-        show(title, ("contender", "rows", "rows/s", "ours / theirs", "peak MB"), lines)
-    return results
+def ours(**arguments):
+    return {"contender": "pipeline", "package": OURS, **arguments}, 1
 
 
-def comparisons():
-    def ours(**arguments):
-        return {"contender": "pipeline", "package": OURS, **arguments}, 1
+def other(contender, share=1, **arguments):
+    return {"contender": contender, **arguments}, share
 
-    def petastorm(share, **arguments):
-        return {"contender": "pipeline", "package": "petastorm", **arguments}, share
 
-    references = {"TFRecord": ({"contender": "tfrecord"}, 1), "floor": ({"contender": "floor"}, 1)}
+def petastorm(share, **arguments):
+    return {"contender": "pipeline", "package": "petastorm", **arguments}, share
+
+
+def against_others(settings):
+    references = {"TFRecord": other("tfrecord"), "floor": other("floor")}
     on_the_table = {
         "Petastorm": petastorm(SLOW_SHARE),
         "Petastorm, tuned": petastorm(1, chain="tuned"),
-        "Hugging Face datasets": ({"contender": "hugging_face"}, SLOW_SHARE),
-        "Grain": ({"contender": "grain"}, SLOW_SHARE),
+        "Hugging Face datasets": other("hugging_face", SLOW_SHARE),
+        "Grain": other("grain", SLOW_SHARE),
     }
-    yield "table", "table", {OURS: ours(), **on_the_table, **references}
-    yield "arrays", "arrays", {OURS: ours(), "Petastorm": petastorm(SLOW_SHARE * 2), **references}
-    yield "sparse arrays", "sparse arrays", {OURS: ours(), "floor": references["floor"]}
-    yield "jpeg", "jpeg", {OURS: ours(), "Petastorm": petastorm(1), **references}
-    name = "strings and lists"
-    yield name, name, {OURS: ours(), "Petastorm": petastorm(SLOW_SHARE * 2), "floor": references["floor"]}
-    plain = ours(chain="map", dataset_options={"fuse": False})
-    mapped = {
-        OURS: ours(chain="map"),
-        "fuse=False": plain,
-        "Petastorm": petastorm(SLOW_SHARE * 2, chain="map"),
+    slow, floor = petastorm(SLOW_SHARE * 2), other("floor")
+    comparisons = {
+        "table": ("table", {OURS: ours(), **on_the_table, **references}),
+        "arrays": ("arrays", {OURS: ours(), "Petastorm": slow, **references}),
+        "sparse arrays": ("sparse arrays", {OURS: ours(), **references}),
+        "jpeg": ("jpeg", {OURS: ours(), "Petastorm": petastorm(1), **references}),
+        "strings and lists": ("strings and lists", {OURS: ours(), "Petastorm": slow, "floor": floor}),
+        "arrays, for row in reader": (
+            "arrays",
+            {OURS: ours(contender="rows"), "Petastorm": petastorm(SLOW_SHARE * 2, contender="rows")},
+        ),
     }
-    yield "arrays, map(f).shuffle().batch()", "arrays", mapped
-    looped = {OURS: ours(contender="rows"), "Petastorm": petastorm(SLOW_SHARE * 2, contender="rows")}
-    yield "arrays, for row in reader", "arrays", looped
+    return {title: compare(settings, title, *each) for title, each in comparisons.items()}
+
+
+def over_epochs(settings):
+    contenders = {
+        "floor": other("floor", num_epochs=EPOCHS),
+        "unbatch().shuffle().batch()": ours(num_epochs=EPOCHS),
+        **{
+            f"the reader's shuffle, {framework}": ours(
+                contender="batches", framework=framework, num_epochs=EPOCHS
+            )
+            for framework in ("TensorFlow", "NumPy", "torch")
+        },
+    }
+    return compare(settings, f"the table, {EPOCHS} epochs", "table", contenders)
+
+
+def row_functions(settings):
+    contenders = {
+        "map after batch": ours(chain="map last"),
+        "map first, vectorize=True": ours(chain="map", dataset_options={"vectorize": True}),
+        "map first": ours(chain="map"),
+    }
+    return compare(settings, "arrays, with a cast and a one-hot", "arrays", contenders)
+
+
+def in_pytorch(settings):
+    def contenders(share):
+        return {
+            OURS: ours(contender="loader"),
+            "Hugging Face datasets": other("hugging_face_loader", share),
+            "MosaicML Streaming": other("mosaic_loader", share),
+            "Lance": other("lance_loader", share),
+            "floor": other("floor"),
+        }
+
+    shares = {"table": SLOW_SHARE, "jpeg": 1}
+    return {name: compare(settings, f"{name}, PyTorch", name, contenders(shares[name])) for name in shares}
+
+
+def compare(settings, title, name, contenders):
+    """Each with the first."""
+    cases = {}
+    for label, (arguments, share) in contenders.items():
+        rows = settings.rows(WORKLOADS[name].rows * share)
+        url = made(settings.data, name, rows).as_uri()
+        cases[label] = {"url": url, "name": name, **arguments}, rows, arguments.get("num_epochs", 1)
+    found = medians(settings, cases)
+    label, first = next(iter(found.items()))
+    lines = [
+        (k, f"{r['speed']:,.0f}", ratio(first, r) if label == OURS else ratio(r, first), megabytes(r))
+        for k, r in found.items()
+    ]
+    show(
+        title, ("contender", "rows/s", "ours / theirs" if label == OURS else f"of {label}", "peak MB"), lines
+    )
+    return found
 
 
 def plot(results, path):

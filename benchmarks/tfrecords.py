@@ -29,7 +29,7 @@ def example(number, **features):
 
 
 def image_records(table, name):
-    skipped = NPY_HEADER_BYTES if name == "arrays" else 0
+    skipped = 0 if name == "jpeg" else NPY_HEADER_BYTES
     for number, cell in zip(table["id"].to_pylist(), table["image"].to_pylist(), strict=True):
         yield example(number, image=tf.train.Feature(bytes_list={"value": [cell[skipped:]]}))
 
@@ -59,7 +59,7 @@ def read_records(folder, name, buffer, batch):
 
     def parse_batch(serialized):
         columns = tf.io.parse_example(serialized, features)
-        if name == "arrays":
+        if name != "table":
             columns["image"] = tf.reshape(tf.io.decode_raw(columns["image"], tf.uint8), [-1, 28, 28])
         return columns
 

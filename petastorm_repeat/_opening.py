@@ -141,8 +141,15 @@ def _add_class_names(fields: Fields, manifest: Manifest, options: ReaderOptions)
 
 def _row_operator(fields: Fields, options: ReaderOptions) -> Decode:
     spec, rows = options.transform_spec, Decode(fields)
-    if spec is not None and spec.func is not None:
-        rows = (BatchTransform if options.batched else RowTransform)(fields, spec, spec.func)
+    if spec is not None and spec.func is not None and options.batched:
+        rows = BatchTransform(fields, spec, spec.func, options.ragged_fields)
+    elif spec is not None and spec.func is not None:
+        if (batch_format := getattr(spec, "batch_format", "pandas")) != "pandas":
+            raise ValueError(
+                f"batch_format={batch_format!r} is for make_batch_reader, but this reader gives its "
+                "transform one row at a time. Use make_batch_reader, or leave batch_format out."
+            )
+        rows = RowTransform(fields, spec, spec.func)
     elif spec is not None and spec.edit_fields:
         rows = Retype(fields, spec, ValueError if options.batched else TypeError)
     return rows

@@ -21,7 +21,7 @@ from petastorm_repeat import __version__
 from petastorm_repeat._sources.tables import open_dataset
 from petastorm_repeat._validation.advice import REMEDY
 from petastorm_repeat._validation.inspection import describe_dataset
-from petastorm_repeat.reader import make_batch_reader, make_reader
+from petastorm_repeat.reader import Reader, make_batch_reader, make_reader
 from petastorm_repeat.unischema import match_unischema_fields
 from petastorm_repeat.validation import EpochReport, EpochValidator
 
@@ -121,22 +121,11 @@ def _audit_shard(arguments: argparse.Namespace, shard: int | None, progress: Pro
         "schema_fields": [*map(re.escape, key), *others],
         "row_id_field": None if arguments.key else _ROW_ID,
         "cur_shard": shard,
-        **{
-            name: getattr(arguments, name) for name in _READER_OPTIONS if getattr(arguments, name) is not None
-        },
+        **_reader_options(arguments),
     }
-    if arguments.rows and arguments.batch_size is not None:
-        raise ValueError("--batch-size is an option of the batch reader. Leave out either it or --rows.")
-    if "virtual_shards" in options:  # Its shards must agree on the order.
-        options.setdefault("seed", 0)
-    if not arguments.rows:
-        options["decode_codecs"] = True
     with (make_reader if arguments.rows else make_batch_reader)(arguments.url, **options) as reader:
         arguments.table_version = reader.table_version  # Later shards must read the same.
-        if unknown := [pattern for pattern in others if not match_unischema_fields(reader.schema, [pattern])]:
-            raise ValueError(
-                f"No column matches {unknown}. `inspect` lists the columns. For several, repeat --columns."
-            )
+        _check_columns(reader, others)
         meter = _Meter(progress, "audit" if shard is None else f"shard {shard}")
         validator = EpochValidator(key, reader, label=arguments.label, keep=arguments.keep)
         total = reader.num_rows and reader.num_rows * arguments.epochs
@@ -146,6 +135,40 @@ def _audit_shard(arguments: argparse.Namespace, shard: int | None, progress: Pro
                 meter.advance(1 if arguments.rows else len(element[0]), total)
         meter.close()
     return validator.report()
+
+
+def _profile(arguments: argparse.Namespace) -> int:
+    options = _reader_options(arguments)
+    with (make_reader if arguments.rows else make_batch_reader)(
+        arguments.url, schema_fields=arguments.columns, **options
+    ) as reader:
+        _check_columns(reader, arguments.columns or [])
+        end = time.monotonic() + arguments.seconds
+        for _ in reader:
+            if time.monotonic() >= end:
+                break
+        stats = reader.stats()
+    speed = f"That is {stats.rows / stats.seconds:,.0f} rows a second, with nothing done to them."
+    print(json.dumps(stats.to_dict(), indent=2) if arguments.json else f"{stats}\n{speed}")
+    return 0
+
+
+def _reader_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    options = {
+        name: value for name in _READER_OPTIONS if (value := getattr(arguments, name, None)) is not None
+    }
+    if arguments.rows and arguments.batch_size is not None:
+        raise ValueError("--batch-size is an option of the batch reader. Leave out either it or --rows.")
+    if "virtual_shards" in options:  # Its shards must agree on the order.
+        options.setdefault("seed", 0)
+    return options if arguments.rows else options | {"decode_codecs": True}
+
+
+def _check_columns(reader: Reader, patterns: Sequence[str]) -> None:
+    if unknown := [pattern for pattern in patterns if not match_unischema_fields(reader.schema, [pattern])]:
+        raise ValueError(
+            f"No column matches {unknown}. `inspect` lists the columns. For several, repeat --columns."
+        )
 
 
 def _report(arguments: argparse.Namespace) -> int:
@@ -211,7 +234,7 @@ _OPENING_OPTIONS = ("storage_options", "table_version", "split")
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="petastorm-repeat", description=__doc__)
     parser.add_argument("--version", action="version", version=__version__)
-    commands = parser.add_subparsers(required=True, metavar="{inspect,audit,report}")
+    commands = parser.add_subparsers(required=True, metavar="{inspect,audit,profile,report}")
 
     def command(run: Any, summary: str) -> argparse.ArgumentParser:
         added = commands.add_parser(run.__name__.lstrip("_"), help=summary, description=summary)
@@ -242,6 +265,18 @@ def _parser() -> argparse.ArgumentParser:
     options.add_argument("--cur-shard", type=int)
     for name, settings in _READER_OPTIONS.items():
         options.add_argument(f"--{name.replace('_', '-')}", **settings)
+
+    profile = command(_profile, "read as fast as possible, and show where the time goes")
+    profile.add_argument("url")
+    profile.add_argument("--seconds", type=_positive, default=10, help="stop after this long; default: 10")
+    profile.add_argument(
+        "--columns", action="append", help="read the columns with this pattern; default: all"
+    )
+    profile.add_argument("--rows", action="store_true", help="use make_reader, not make_batch_reader")
+    options = profile.add_argument_group("reader options", "as make_batch_reader takes them")
+    for name, settings in _READER_OPTIONS.items():
+        if "shard_" not in name:
+            options.add_argument(f"--{name.replace('_', '-')}", **settings)
 
     report = command(_report, "show a saved report, or merge several")
     report.add_argument("files", nargs="+", metavar="FILE")

@@ -39,6 +39,7 @@ from petastorm_repeat._petastorm.arguments import (
 from petastorm_repeat._petastorm.parquet_dataset import ParquetDataset
 from petastorm_repeat._runtime.cursor import Cursor
 from petastorm_repeat._runtime.runtime import Runtime
+from petastorm_repeat._runtime.stats import Stats, stats_of
 from petastorm_repeat._schema.transform import TransformSpec
 from petastorm_repeat._schema.unischema import Unischema, UnischemaField
 from petastorm_repeat._sources.cache.base import CacheBase, NullCache
@@ -54,6 +55,7 @@ __all__ = [
     "LOCAL_DISK_CACHE",
     "NULL_CACHE",
     "Reader",
+    "Stats",
     "make_batch_reader",
     "make_reader",
     "normalize_dataset_url_or_urls",
@@ -310,8 +312,7 @@ def make_batch_reader(
         cache_row_size_estimate: The expected size of a row, in bytes.
         cache_extra_settings: Further arguments of `LocalDiskCache`.
         hdfs_driver: Accepted for Petastorm's sake. HDFS is always read through libhdfs.
-        transform_spec: A function that is applied to each row group's DataFrame, and how it changes the
-            schema.
+        transform_spec: A function that is applied to each row group, and how it changes the schema.
         filters: Conditions such as `[("year", ">=", 2020)]`, which must all hold, or a list of such lists,
             of which one must hold, or a `pyarrow.compute.Expression`. Files and row groups that cannot
             match are not read.
@@ -601,6 +602,21 @@ class Reader:
     def diagnostics(self) -> dict[str, int]:
         """How many chunks of rows are being read ahead for `next`, as `output_queue_size`."""
         return {} if self._runtime.pool.kind == "dummy" else {"output_queue_size": self._cursor.queued or 0}
+
+    def stats(self, *, reset: bool = False) -> Stats:
+        """Where the time has gone, for this reader and its datasets and loaders. `print` shows a table.
+
+        Args:
+            reset: Starts all counts again from zero afterwards, as after a warm-up.
+
+        Returns:
+            The rows, bytes and seconds of each of its `steps`, the `waited_seconds` of the consumer, and a
+            sentence of `advice` that names the `limit` and the remedy.
+        """
+        stats = stats_of(self._runtime.pool)
+        if reset:
+            self._runtime.pool.meter.reset()
+        return stats
 
     def reset(self) -> None:
         """Start `num_epochs` whole passes again, as new epochs. It works at any time, and forgets a state.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import datetime
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -40,7 +41,7 @@ _SHARED_CHAIN = "_petastorm_repeat_chain"
 
 
 def make_petastorm_dataset(
-    reader: AnyReader | Callable[[], AnyReader], *, fuse: bool = True
+    reader: AnyReader | Callable[[], AnyReader], *, fuse: bool = True, vectorize: bool = False
 ) -> tf.data.Dataset:
     """A dataset of the reader's named tuples. Every iteration is whole, whatever became of earlier ones.
 
@@ -51,12 +52,17 @@ def make_petastorm_dataset(
         reader: One of our readers, one of Petastorm's own, or a function that makes either. If it has a
             loaded state, every iteration of this dataset is the rest of that state.
         fuse: False gives a plain dataset, on which every call is tf.data's own.
+        vectorize: Runs a `map` or a `filter` of rows on whole batches, where that gives the same values.
+            `dataset.explain()` says which do. A checkpoint restores only with the same setting.
 
     Raises:
-        ValueError: `reader` is not a reader, or has a column that no tensor can hold.
+        ValueError: `reader` is not a reader, has a column that no tensor can hold, or `vectorize` is given
+            without `fuse`.
         RuntimeError: The reader has been stopped.
     """
-    chain = _chain(reader)
+    if vectorize and not fuse:
+        raise ValueError("vectorize=True needs fuse=True, but got fuse=False. Leave out one of them.")
+    chain = replace(_chain(reader), vectorizes=bool(vectorize))
     return dataset_of(chain) if fuse else build(chain, "a dataset with fuse=False")
 
 
@@ -77,6 +83,7 @@ def make_parquet_dataset(
     pad_at_start: bool = False,
     bucket_by: str | None = None,
     batches_per_sort: int | None = None,
+    vectorize: bool = False,
     **reader_options: Any,
 ) -> tf.data.Dataset:
     """Shuffled batches of a Parquet or Petastorm dataset, as dicts of columns or `(features, label)`.
@@ -91,7 +98,7 @@ def make_parquet_dataset(
         label: A column, which makes each element `(features, label)`. A list of columns gives a dict of
             labels. With `parser_fn` it names a key of that function's result.
         parser_fn: A TensorFlow function of one row's dict. It runs row by row; a `map` on the batches is
-            faster.
+            faster, and so is `vectorize`.
         num_epochs: The passes in one iteration. None is endless, and makes the batch dimension static.
         shuffle: False gives the order in which the rows are stored.
         shuffle_buffer_size: How many rows are mixed at once. By default as many as fill 128 MB, counting
@@ -104,6 +111,7 @@ def make_parquet_dataset(
         bucket_by: A column of lists, arrays or text. Rows of like length in it share a batch.
         batches_per_sort: Over how many batches `bucket_by` sorts, 50 by default. More pads less, but makes
             the same samples meet more often.
+        vectorize: Runs `parser_fn` on whole batches, where that gives the same values.
         **reader_options: Further arguments of `make_reader`, such as `filters` or `cur_shard`.
 
     Raises:
@@ -137,7 +145,7 @@ def make_parquet_dataset(
     is_sized_for_it = shuffle and shuffle_buffer_size is None
     buffer_size = Bytes(DEFAULT_SHUFFLE_BYTES) if is_sized_for_it else shuffle_buffer_size or 0
     reader = make_reader(url, schema_fields, num_epochs=num_epochs, shuffle_buffer_size=buffer_size, **chosen)
-    return batched_dataset(_chain(reader), batching)
+    return batched_dataset(replace(_chain(reader), vectorizes=bool(vectorize)), batching)
 
 
 def tf_tensors(reader: AnyReader, shuffling_queue_capacity: int = 0, min_after_dequeue: int = 0) -> Any:

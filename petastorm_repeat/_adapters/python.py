@@ -6,11 +6,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from petastorm_repeat._columns import Block, to_batch, to_cells
+from petastorm_repeat._columns import Block, Column, to_batch, to_cells
+from petastorm_repeat._columns.splitting import in_batches
 from petastorm_repeat._operators.fields import ngram_schemas
 from petastorm_repeat._runtime.cursor import Converter
 from petastorm_repeat._runtime.pipeline import Output, Pipeline
-from petastorm_repeat._schema.unischema import Unischema, row_class
+from petastorm_repeat._schema.unischema import Unischema, UnischemaField, row_class
 
 
 def element_maker(schema: Unischema, ngram: Any) -> Callable[[Sequence[Any]], Any]:
@@ -41,13 +42,9 @@ def _rows(output: Output, block: Block) -> list[Any]:
 
 
 def _batches(output: Output, batch_size: int | None, block: Block) -> list[Any]:
-    make, fields, ragged = (
-        element_maker(output.schema, None),
-        output.schema.fields.items(),
-        output.ragged_fields,
-    )
+    def convert(column: Column, field: UnischemaField) -> Any:
+        return to_batch(column, field, ragged=field.name in output.ragged_fields)
 
-    def batch(rows: Block) -> Any:
-        return make([to_batch(rows.columns[name], field, ragged=name in ragged) for name, field in fields])
-
-    return block.map_batches(batch, batch_size or block.num_rows)
+    fields = list(output.schema.fields.values())
+    batches = in_batches(block, batch_size or block.num_rows, fields, output.ragged_fields, convert)
+    return list(map(element_maker(output.schema, None), batches))

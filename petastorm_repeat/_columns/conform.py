@@ -36,6 +36,13 @@ def from_cells(cells: Sequence[Any] | np.ndarray, field: UnischemaField) -> Colu
     try:
         if not shape:
             return conform_scalars(cells, dtype)
+        if (
+            type(cells) is np.ndarray
+            and cells.dtype == dtype
+            and dtype.kind in NUMBER_KINDS
+            and fits(cells.shape[1:], shape)
+        ):
+            return cells
         arrays = []
         for row, cell in enumerate(cells):
             try:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, Protocol, TypeVar
 
 from petastorm_repeat._columns.block import Block
+from petastorm_repeat._meter import Step
 from petastorm_repeat._order.ranges import PassContext
 
 # Raises once the reader has been stopped, so that a slow transform does not hold up an exit.
@@ -35,6 +36,7 @@ class Workers(Protocol):
 class BlockOperator(abc.ABC):
     """Makes one block of another, in a worker thread or process. It remembers nothing between blocks."""
 
+    step: Step = "decode"  # under which its time is counted
     keeps_length = True
     may_be_counted = True  # It can be held to the length, even if it does not promise that.
     needs_whole_units = False

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from petastorm_repeat._columns import Block, decode_column, decoded_row_bytes
+from petastorm_repeat._meter import Timing
 from petastorm_repeat._operators.base import BlockOperator, CheckRunning
 from petastorm_repeat._operators.fields import Fields
 from petastorm_repeat._schema.codecs import NdarrayCodec, ScalarCodec
@@ -17,7 +18,7 @@ class Decode(BlockOperator):
     fields: Fields
 
     def __call__(self, block: Block, check_running: CheckRunning) -> Block:
-        return decoded(block, (f for f in self.fields.selected if f.name in self.fields.schema.fields))
+        return _decoded(block, (f for f in self.fields.selected if f.name in self.fields.schema.fields))
 
     @property
     def knows_row_bytes(self) -> bool:
@@ -34,4 +35,10 @@ def _has_known_size(field: UnischemaField) -> bool:
 
 
 def decoded(block: Block, fields: Iterable[UnischemaField]) -> Block:
+    """For an operator that does more, whose time is counted apart from this."""
+    with Timing("decode") as timing:
+        return timing.made(_decoded(block, fields))
+
+
+def _decoded(block: Block, fields: Iterable[UnischemaField]) -> Block:
     return Block({f.name: decode_column(block.columns[f.name], f) for f in fields}, block.num_rows)

@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from petastorm_repeat._columns import Block, as_returned, from_cells, from_frame, to_cells, to_frame
+from petastorm_repeat._columns.batch_formats import from_arrays, from_table, to_arrays, to_table
 from petastorm_repeat._columns.block import each_row
 from petastorm_repeat._operators.base import CheckRunning
 from petastorm_repeat._operators.decode import Decode, decoded
@@ -24,12 +26,15 @@ class _Transform(Decode, SendsFunctions):
     spec: TransformSpec
 
     knows_row_bytes = False
+    step = "transform"
 
     def _returned(self, name: str, cells: Iterable[Any]) -> UnischemaField:
         """What edit_fields declares is enforced. Any other field is delivered as the function left it."""
         field = self.fields.schema.fields[name]
-        is_declared = name in self.fields.added or any(edit[0] == name for edit in self.spec.edit_fields)
-        return field if is_declared else as_returned(cells, field)
+        return field if name in self.fields.added or self._is_edited(name) else as_returned(cells, field)
+
+    def _is_edited(self, name: str) -> bool:
+        return any(edit[0] == name for edit in self.spec.edit_fields)
 
     def _check_names(self, returned: Collection[str], error: type[Exception]) -> None:
         declared = self.fields.schema.fields
@@ -94,19 +99,46 @@ class RowTransform(_Transform):
 @dataclass(frozen=True)
 class BatchTransform(_Transform):
     function: Callable[..., Any]
+    ragged_fields: tuple[str, ...] = ()
 
     keeps_length = False
 
     def __call__(self, block: Block, check_running: CheckRunning) -> Block:
-        frame = to_frame(decoded(block, self.fields.selected), self.fields.selected)
-        frame = self.function(frame, *next(_generators(block)))
+        formats = {"pandas": self._on_frame, "arrow": self._on_table, "numpy": self._on_arrays}
+        transform = formats[getattr(self.spec, "batch_format", "pandas")]  # Petastorm's own specs have none.
+        return transform(decoded(block, self.fields.selected), next(_generators(block)))
+
+    def _on_frame(self, block: Block, rng: tuple[np.random.Generator, ...]) -> Block:
+        frame = self.function(to_frame(block, self.fields.selected), *rng)
         if not hasattr(frame, "columns"):
-            raise TypeError(
-                "A batch reader's TransformSpec.func must return a DataFrame, but returned "
-                f"{type(frame).__name__}."
-            )
+            raise _wrong_result("a DataFrame", frame)
         self._check_names(frame.columns, ValueError)
         return from_frame(frame, [self._returned(name, frame[name]) for name in self.fields.schema.fields])
+
+    def _on_table(self, block: Block, rng: tuple[np.random.Generator, ...]) -> Block:
+        table = self.function(to_table(block, self.fields.selected), *rng)
+        if not isinstance(table, pa.Table | pa.RecordBatch):
+            raise _wrong_result("a pyarrow Table, since batch_format is 'arrow'", table)
+        self._check_names(table.schema.names, ValueError)
+        stored = {
+            name: column.type
+            for name, column in block.columns.items()
+            if not isinstance(column, np.ndarray) and not self._is_edited(name)
+        }
+        return from_table(table, list(self.fields.schema.fields.values()), stored)
+
+    def _on_arrays(self, block: Block, rng: tuple[np.random.Generator, ...]) -> Block:
+        arrays = self.function(to_arrays(block, self.fields.selected, self.ragged_fields), *rng)
+        if not isinstance(arrays, Mapping):
+            raise _wrong_result("a dict of arrays, since batch_format is 'numpy'", arrays)
+        self._check_names(arrays, ValueError)
+        return from_arrays(arrays, list(self.fields.schema.fields.values()))
+
+
+def _wrong_result(wanted: str, result: object) -> TypeError:
+    return TypeError(
+        f"A batch reader's TransformSpec.func must return {wanted}, but returned {type(result).__name__}."
+    )
 
 
 def _generators(block: Block) -> Iterator[tuple[np.random.Generator, ...]]:

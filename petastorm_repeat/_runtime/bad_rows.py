@@ -24,7 +24,7 @@ class Forgiving(BlockOperator):
     def __init__(self, operator: BlockOperator, source: Source, *, pads: bool, most: int):
         self._operator, self._source, self._pads, self._most = operator, source, pads, most
         self.keeps_length, self.max_rows = pads and operator.keeps_length, operator.max_rows
-        self.may_be_counted = pads
+        self.may_be_counted, self.step = pads, operator.step
         self._found: dict[int, BadRow] = {}  # Threads only add to it, and each row counts once.
         self._stand_in: Block | None = None
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -10,6 +11,7 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from petastorm_repeat._columns.block import Block
+from petastorm_repeat._meter import Timing
 from petastorm_repeat._operators.batch import Chunk, Gauge
 from petastorm_repeat._order.state import State
 from petastorm_repeat._runtime.history import History
@@ -60,6 +62,7 @@ class Cursor:
         self._place: tuple[Sequence[Any], int, int, int] = ((), 0, 0 if start is None else start.rows, 0)
         self._epoch: int | None = None
         self._is_past_a_peek = False  # It has handed over a second chunk.
+        self._answered_at: float | None = None
         self._renew_lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -172,7 +175,9 @@ class Cursor:
             return False
         try:
             end = _Finished((), replace(before, has_ended=True))
+            asked_at = time.perf_counter()
             elements, state, _ = next(self._ahead or self._read_ahead(history), end)
+            self._note_request(asked_at, state.rows - before.rows)
             self._runtime.pool.check_running()
             each = (state.rows - before.rows) // max(len(elements), 1)
             history.handed_over, self._place = state, (elements, 0, before.rows, each)
@@ -193,6 +198,11 @@ class Cursor:
         if state.has_ended:
             self.close()
         return not state.has_ended
+
+    def _note_request(self, asked_at: float, rows: int) -> None:
+        away = None if self._answered_at is None else asked_at - self._answered_at
+        self._answered_at = time.perf_counter()
+        self._runtime.pool.meter.note_request(rows, self._answered_at - asked_at, away)
 
     def _read_ahead(self, history: History) -> ReadAhead[_Finished]:
         pipeline, pool = self.pipeline, self._runtime.pool
@@ -222,5 +232,5 @@ def _finish(pipeline: Pipeline, pool: Pool, gauge: Gauge, convert: Converter, ch
     if chunk.block is None:
         return _Finished((), chunk.state)
     block = apply_each(pipeline.after_mixing, chunk.block, pipeline, pool)
-    with pipeline.source.locating_errors(chunk.block):
-        return _Finished(convert(block), chunk.state, gauge.record(block))
+    with pipeline.source.locating_errors(chunk.block), Timing("convert", pool.meter) as timing:
+        return _Finished(convert(timing.made(block)), chunk.state, gauge.record(block))

@@ -32,6 +32,8 @@ class Ingredient:
 
 
 class MixtureSource(Source):
+    step = "mix"
+
     def __init__(self, ingredients: Sequence[Ingredient], rows: int, shards: int, as_stored: Collection[str]):
         """The fields `as_stored` are in the same form in all sources. The others are brought to one."""
         self._ingredients, self._shards, self._as_stored = ingredients, shards, as_stored

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 from petastorm_repeat._columns.block import Block
 from petastorm_repeat._cpython import before_threads_are_joined
+from petastorm_repeat._meter import Meter
 from petastorm_repeat._operators.base import CheckRunning
 from petastorm_repeat._schema.sending import REDUCERS
 
@@ -42,7 +43,8 @@ class Pool:
 
     _executors: dict[str, Any]
 
-    def __init__(self, kind: str, threads: int, functions: Sequence[Any] = ()):
+    def __init__(self, kind: str, threads: int, functions: Sequence[Any] = (), meter: Meter | None = None):
+        self.meter = meter or Meter()
         self.kind, self.threads, self.stopped = kind, threads, False
         self._is_released = False
         self._functions, self._name = functions, f"petastorm_repeat-{secrets.token_hex(4)}"
@@ -51,7 +53,7 @@ class Pool:
             _pools.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Pool, (self.kind, self.threads, self._functions)
+        return Pool, (self.kind, self.threads, self._functions, self.meter)
 
     def submit(self, work: Callable[[], T]) -> Future[T]:
         if self.kind != "dummy":

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from petastorm_repeat._columns.block import Block
+from petastorm_repeat._meter import Timing
 from petastorm_repeat._operators.base import BlockOperator
 from petastorm_repeat._operators.batch import Chunk, Chunker, Gauge
 from petastorm_repeat._order.epoch import Window
@@ -52,8 +53,8 @@ def read_chunks(history: History, pool: Pool, gauge: Gauge) -> Generator[Chunk, 
 
 def apply_each(operators: Sequence[BlockOperator], block: Block, pipeline: Pipeline, pool: Pool) -> Block:
     for operator in operators:
-        with pipeline.source.locating_errors(block):
-            block = operator.run(block, pool) if block.num_rows else block
+        with pipeline.source.locating_errors(block), Timing(operator.step, pool.meter) as timing:
+            block = timing.made(operator.run(block, pool) if block.num_rows else block)
     return block
 
 
@@ -106,7 +107,8 @@ def span_job(pipeline: Pipeline, pool: Pool, read_of: Callable[[Span], Read], sp
 
 
 def _load(pipeline: Pipeline, pool: Pool, work: Callable[[], Rows], span: Span, read: Span) -> Rows:
-    stored = work()
+    with Timing(pipeline.source.step, pool.meter) as timing:
+        stored = timing.made(work())
     if isinstance(stored, Oversized):
         if not pipeline.before_mixing and not pipeline.keeps_source_batches:
             return stored

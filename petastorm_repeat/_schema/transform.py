@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, Literal, get_args
 
 from petastorm_repeat._schema.field import ScalarType, Shape
 from petastorm_repeat._schema.sending import SendsFunctions
 from petastorm_repeat._schema.unischema import Unischema, UnischemaField, is_field
+
+BatchFormat = Literal["pandas", "arrow", "numpy"]
 
 
 def edit_field(
@@ -32,19 +34,23 @@ class TransformSpec(SendsFunctions):
     """A function that a reader applies in its workers, and how it changes the schema.
 
     Args:
-        func: Takes and returns a dict for each row (`make_reader`), or a pandas DataFrame for each row
-            group (`make_batch_reader`). None only removes or selects fields.
+        func: Takes and returns a dict for each row (`make_reader`), or a batch for each row group
+            (`make_batch_reader`). None only removes or selects fields.
         edit_fields: `(name, numpy_dtype, shape, nullable)` for each field that `func` adds or changes.
         removed_fields: Names that `func` still sees, but the reader does not deliver.
         selected_fields: The only names to deliver, in this order. Not together with `removed_fields`.
         with_rng: Calls `func(values, rng)` with a NumPy `Generator`. A row's depends on the seed, the epoch
-            and the row alone. A DataFrame's depends on the seed, the epoch and its first row.
+            and the row alone. A batch's depends on the seed, the epoch and its first row.
+        batch_format: What a batch is: a "pandas" DataFrame, an "arrow" Table, or for "numpy" a dict of arrays
+            like those of the reader's batches. The last two are faster, and need every change of a type or a
+            shape to be declared in `edit_fields`.
 
     Raises:
-        ValueError: `func` is no function, or both `removed_fields` and `selected_fields` are given.
+        ValueError: `func` is no function, `batch_format` is unknown, or both `removed_fields` and
+            `selected_fields` are given.
     """
 
-    with_rng = False  # for pickles of release 0.1.0
+    with_rng, batch_format = False, "pandas"  # for pickles of release 0.1.0
 
     def __init__(
         self,
@@ -54,6 +60,7 @@ class TransformSpec(SendsFunctions):
         selected_fields: Iterable[str] | None = None,
         *,
         with_rng: bool = False,
+        batch_format: BatchFormat = "pandas",
     ):
         if func is not None and not callable(func):
             raise ValueError(f"func must be a function or None, but got {func!r}.")
@@ -61,7 +68,11 @@ class TransformSpec(SendsFunctions):
             raise ValueError("Give removed_fields or selected_fields, but not both.")
         if with_rng and func is None:
             raise ValueError("with_rng=True needs a function to give the generator to, but func is None.")
-        self.func, self.with_rng = func, bool(with_rng)
+        if batch_format not in get_args(BatchFormat):
+            raise ValueError(
+                f"batch_format must be one of {get_args(BatchFormat)}, but got {batch_format!r}."
+            )
+        self.func, self.with_rng, self.batch_format = func, bool(with_rng), batch_format
         self.edit_fields = [] if edit_fields is None else list(edit_fields)
         self.removed_fields = [] if removed_fields is None else _names(removed_fields)
         self.selected_fields = None if selected_fields is None else _names(selected_fields)

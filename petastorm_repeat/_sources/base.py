@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from petastorm_repeat._columns.block import FAILED_ROW, Block, CellError
+from petastorm_repeat._meter import Step
 from petastorm_repeat._operators.base import BadRow
 from petastorm_repeat._order.shards import Units
 from petastorm_repeat._order.spans import Span
@@ -34,6 +35,7 @@ class Source(abc.ABC):
     is_seekable = True  # Any span can be read at any time. Otherwise only `read_pass` is used.
     fingerprint = ""  # Differs where the rows differ.
     bytes_per_row = 0.0
+    step: Step = "read"  # under which its time is counted
 
     @abc.abstractmethod
     def start_reading(self) -> Callable[[Span], Read]:

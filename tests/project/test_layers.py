@@ -20,6 +20,7 @@ LAYERS = [
     {"_order"},
     {"_columns"},
     {"_schema"},
+    {"_meter"},
     {"_cpython"},
     {"errors", "_checks"},
 ]

@@ -91,6 +91,12 @@ def traced_function(dataset: tf.data.Dataset) -> Any:
     return traced.function
 
 
+def called_graph(call: tf.Operation) -> tf.Graph | None:
+    """Of the `tf.function` that an op calls. Without it, a row function that has one runs by row."""
+    find = getattr(call.graph, "_get_function", lambda name: None)
+    return getattr(find(call.get_attr("f").name), "graph", None)
+
+
 def is_stateful(dataset: tf.data.Dataset) -> bool:
     definition = getattr(traced_function(dataset), "function_def", None)
     return definition is None or bool(definition.signature.is_stateful)

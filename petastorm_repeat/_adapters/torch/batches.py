@@ -8,7 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from petastorm_repeat._adapters.torch.values import WIDENED, numbers_tensor, row_cells, tensor_column
+from petastorm_repeat._adapters.torch.values import (
+    WIDENED,
+    numbers_tensor,
+    row_cells,
+    split_column,
+    tensor_column,
+)
 from petastorm_repeat._checks import warn_caller
 from petastorm_repeat._columns import Block, Column, is_numeric
 from petastorm_repeat._columns.casts import UnfitValue, cast_numbers
@@ -16,6 +22,7 @@ from petastorm_repeat._columns.dense import flat_numbers
 from petastorm_repeat._columns.flat import flatten
 from petastorm_repeat._columns.leaves import leaves_of
 from petastorm_repeat._columns.padding import pad_batches
+from petastorm_repeat._columns.splitting import in_batches
 from petastorm_repeat._runtime.pipeline import Output
 from petastorm_repeat._schema.unischema import UnischemaField
 
@@ -38,14 +45,17 @@ class BatchConverter:
         self._paddings = _paddings(output, pad_value)
 
     def __call__(self, block: Block) -> list[Any]:
-        batches = block.map_batches(
-            self._columns if self._collate_fn is None else self._rows, self._batch_size
-        )
-        batches = batches if self._collate_fn is None else list(map(self._collate_fn, batches))
+        if self._collate_fn is None:
+            batches = self._columns(block)
+        else:
+            batches = list(map(self._collate_fn, block.map_batches(self._rows, self._batch_size)))
         return list(map(_pinned, batches)) if self._pins else batches
 
-    def _columns(self, block: Block) -> dict[str, Any]:
-        return {field.name: self._column(block.columns[field.name], field) for field in self._output.fields}
+    def _columns(self, block: Block) -> list[Any]:
+        fields, ragged = self._output.fields, self._output.ragged_fields
+        names = [field.name for field in fields]
+        batches = in_batches(block, self._batch_size, fields, ragged, self._column, split_column)
+        return [dict(zip(names, batch, strict=True)) for batch in batches]
 
     def _column(self, column: Column, field: UnischemaField) -> Any:
         if field.name not in self._paddings:

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Literal
 
-from petastorm_repeat._adapters.torch.values import array_column, row_cells, tensor_column
-from petastorm_repeat._columns import Block, to_cells
+from petastorm_repeat._adapters.torch.values import array_column, row_cells, split_column, tensor_column
+from petastorm_repeat._columns import Block, Column, to_cells
+from petastorm_repeat._columns.splitting import in_batches
 from petastorm_repeat._runtime.pipeline import Output
+from petastorm_repeat._schema.unischema import UnischemaField
 
 Kind = Literal["tensors", "arrays", "rows"]
 
@@ -21,14 +23,21 @@ class TorchConverter:
             None if output.ngram is None else range(min(output.ngram.fields), max(output.ngram.fields) + 1)
         )
         # This field is ours and is meant as a mask, so it is spared Petastorm's promotion to uint8.
-        self._padding, self._ragged = output.padding_field, output.ragged_fields
+        self._padding = output.padding_field
+        self._ragged = {
+            name
+            for name, *_ in self.fields
+            if (name if self._steps is None else name.partition("/")[2]) in output.ragged_fields
+        }
 
     def __call__(self, block: Block) -> list[Any]:
-        return block.map_batches(self._batch, self._batch_size)
+        if self.kind == "rows":
+            return block.map_batches(self._rows, self._batch_size)
+        names = [field.name for field in self.fields]
+        batches = in_batches(block, self._batch_size, self.fields, self._ragged, self._column, split_column)
+        return [self.nested(dict(zip(names, batch, strict=True))) for batch in batches]
 
-    def _batch(self, block: Block) -> Any:
-        if self.kind != "rows":
-            return self.nested(self.columns(block))
+    def _rows(self, block: Block) -> Any:
         names = [field.name for field in self.fields]
         cells = [
             (to_cells if field.name == self._padding else row_cells)(block.columns[field.name], field)
@@ -38,14 +47,7 @@ class TorchConverter:
         return [self.nested(dict(zip(names, row, strict=True))) for row in rows]
 
     def columns(self, block: Block) -> dict[str, Any]:
-        convert = tensor_column if self.kind == "tensors" else array_column
-        columns = {
-            field.name: convert(block.columns[field.name], field, self._is_ragged(field.name))
-            for field in self.fields
-        }
-        if self._padding in columns:
-            columns[self._padding] = columns[self._padding] != 0
-        return columns
+        return {field.name: self._column(block.columns[field.name], field) for field in self.fields}
 
     def nested(self, values: dict[str, Any]) -> dict[Any, Any]:
         if self._steps is None:
@@ -61,5 +63,7 @@ class TorchConverter:
             return {name: function(column) for name, column in batch.items()}
         return {step: {name: function(column) for name, column in row.items()} for step, row in batch.items()}
 
-    def _is_ragged(self, name: str) -> bool:
-        return (name if self._steps is None else name.partition("/")[2]) in self._ragged
+    def _column(self, column: Column, field: UnischemaField) -> Any:
+        convert = tensor_column if self.kind == "tensors" else array_column
+        values = convert(column, field, field.name in self._ragged)
+        return values != 0 if field.name == self._padding else values

@@ -53,6 +53,7 @@ class ReaderDataset(IterableDataset):
         capacity = whole_number("shuffling_queue_capacity", shuffling_queue_capacity, minimum=0)
         self._pipeline = batched(runtime.pipeline, self._batch_size or _ROWS_AT_ONCE, capacity)
         self._workers = runtime.clock.share_with_workers()
+        runtime.pool.meter.share_with_workers()
         self._capacity = widened_capacity(runtime, self._pipeline, capacity)
         self._loops_in_worker = 0
         # What has been seen of the trainer, which worker processes cannot see for themselves.
@@ -94,6 +95,7 @@ class ReaderDataset(IterableDataset):
         if info is not None:
             # Counted here, since every worker gets this call for every loop, even one that is never read.
             self._loops_in_worker += 1
+            self._runtime.pool.meter.enter_worker(info.id)
             own, self._own_in_worker = self._own_in_worker, None
             worker = Worker(info.id, info.num_workers, (info.seed - info.id, self._loops_in_worker), own)
         if worker.number == 0:

@@ -19,6 +19,7 @@ from petastorm_repeat._columns import (
     to_dense,
 )
 from petastorm_repeat._columns.casts import UnfitValue, nanoseconds
+from petastorm_repeat._columns.splitting import slices
 from petastorm_repeat._schema.unischema import UnischemaField
 
 Promotions = Mapping[np.dtype, type]
@@ -39,6 +40,13 @@ def tensor_column(column: Column, field: UnischemaField, ragged: bool, to: Promo
         return _gathered(cells, to)
     except UnfitValue as error:
         raise CellError(field.name, None, f"{error.problem}. Convert it in a TransformSpec.") from None
+
+
+def split_column(values: Any, size: int) -> list[Any]:
+    """Each tensor has a storage of its own size, or saving or sending one would take all of them along."""
+    if not isinstance(values, torch.Tensor):
+        return slices(values, size)
+    return list(map(torch.from_numpy, slices(values.numpy(), size)))
 
 
 def array_column(column: Column, field: UnischemaField, ragged: bool) -> np.ndarray:

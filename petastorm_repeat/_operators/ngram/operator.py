@@ -18,6 +18,7 @@ from petastorm_repeat._operators.ngram.starts import window_starts
 class FormNGrams(BlockOperator):
     rows: Decode
 
+    step = "ngram"
     keeps_length = may_be_counted = False
     needs_whole_units = True
 

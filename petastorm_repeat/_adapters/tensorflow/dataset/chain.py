@@ -31,6 +31,7 @@ class Chain:
     rows_per_element: int | None = 1  # of the source; None for its own batches
     padding: Mapping[str, Any] = field(default_factory=dict)  # arguments of the Packer
     arranger: Callable[[dict[str, Any]], Any] | None = None  # makes an element that is no named tuple
+    vectorizes: bool = False
     packers: dict[tuple[bool, bool], Packer] = field(default_factory=dict)  # shared along a chain
 
     @classmethod
@@ -77,6 +78,11 @@ class Chain:
     @property
     def is_sharded(self) -> bool:
         return self.pipeline.order.shard.count > 1 or bool(self.pipeline.order.parts)
+
+    @property
+    def is_dense(self) -> bool:
+        specs = tf.nest.flatten(self.packer().specs)
+        return not self.padding and all(isinstance(spec, tf.TensorSpec) for spec in specs)
 
     def packer(self) -> Packer:
         output, batched = self.pipeline.output, self.pipeline.batch is not None

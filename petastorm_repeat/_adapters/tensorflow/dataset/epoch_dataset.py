@@ -11,11 +11,12 @@ import numpy as np
 import tensorflow as tf
 
 from petastorm_repeat._adapters.tensorflow import private_api
-from petastorm_repeat._adapters.tensorflow.dataset import fusing, operations
+from petastorm_repeat._adapters.tensorflow.dataset import fusing, operations, vectorizing
 from petastorm_repeat._adapters.tensorflow.dataset.chain import Chain
 from petastorm_repeat._adapters.tensorflow.dataset.epoch_warnings import EpochWarnings
 from petastorm_repeat._adapters.tensorflow.dataset.graph import build
 from petastorm_repeat._adapters.tensorflow.dataset.operations import Operation, method_operation
+from petastorm_repeat._adapters.tensorflow.dataset.row_functions import RowFunction
 from petastorm_repeat._adapters.tensorflow.dataset.warning_dataset import WarningDataset
 from petastorm_repeat._checks import warn_caller
 from petastorm_repeat._runtime.pipeline import Count
@@ -37,9 +38,8 @@ class EpochDataset(WarningDataset):
     """Arguments that are not constants, or not valid, go to tf.data's own method, to use or refuse."""
 
     def __init__(self, chain: Chain, spec: Any = None):
-        self._chain = chain
         spec = chain.source_spec() if spec is None else spec
-        super().__init__(partial(build, chain), spec, _warnings(chain), chain.runtime.check_running)
+        super().__init__(partial(build, chain), spec, _warnings(chain), chain)
 
     def map(
         self,
@@ -51,11 +51,21 @@ class EpochDataset(WarningDataset):
     ) -> tf.data.Dataset:
         made = self._as_plain().map(map_func, num_parallel_calls, deterministic, *args, **kwargs)
         arguments = {"num_parallel_calls": num_parallel_calls, "deterministic": deterministic}
-        return self._then(operations.function_operation("map", made, arguments), made.element_spec)
+        function = RowFunction(made, self._spec, False, num_parallel_calls, self._has_readers_batches)
+        operation = replace(operations.function_operation("map", made, arguments), function=function)
+        is_of_batches = self._chain.vectorizes and self._has_readers_batches
+        if is_of_batches and function.keeps_row_count:
+            operation = replace(operation, count=lambda count: count)
+        return self._then(operation, made.element_spec)
 
     def filter(self, predicate: Any, name: str | None = None) -> tf.data.Dataset:
         made = self._as_plain().filter(predicate, name)
-        return self._then(operations.function_operation("filter", made, {}), self._spec)
+        function = (
+            RowFunction(made, self._spec, is_filter=True) if self._chain.pipeline.batch is None else None
+        )
+        return self._then(
+            replace(operations.function_operation("filter", made, {}), function=function), self._spec
+        )
 
     def flat_map(self, map_func: Any, name: str | None = None) -> tf.data.Dataset:
         made = self._as_plain().flat_map(map_func, name)
@@ -117,8 +127,8 @@ class EpochDataset(WarningDataset):
         )
 
     def unbatch(self, name: str | None = None) -> tf.data.Dataset:
-        if (fused := fusing.unbatch(self._chain)) is not None:
-            return EpochDataset(replace(fused, rows_per_element=1))
+        if (fused := vectorizing.unbatch(self._chain)) is not None:
+            return EpochDataset(replace(fused, rows_per_element=1), self._spec_of(fused))
         spec = self._as_plain().unbatch(name).element_spec
         operation = method_operation("unbatch", self._unbatched_count(), False, name)
         return EpochDataset(replace(self._chain.then(operation), rows_per_element=1), spec)
@@ -126,7 +136,11 @@ class EpochDataset(WarningDataset):
     def batch(
         self, batch_size: Any, drop_remainder: Any = False, *args: Any, **kwargs: Any
     ) -> tf.data.Dataset:
-        return self._regroup("batch", fusing.batch, batch_size, drop_remainder, *args, **kwargs)
+        size, drops = _integer(batch_size) or 0, _flag(drop_remainder)
+        if size > 0 and drops is not None and (chain := vectorizing.batch_filtered(self._chain, size, drops)):
+            spec = _with_row_axis(self._spec, size if drops else None)
+            return EpochDataset(chain, spec) if chain.pipeline.passes == 1 else _spanning(chain, spec=spec)
+        return self._regroup("batch", vectorizing.batch, batch_size, drop_remainder, *args, **kwargs)
 
     def rebatch(
         self, batch_size: Any, drop_remainder: Any = False, name: str | None = None
@@ -165,11 +179,11 @@ class EpochDataset(WarningDataset):
         unit = size if call == "rebatch" else chain.rows_per_element and chain.rows_per_element * (size or 1)
         fused = fuse(chain, size, drops) if fuse and size and size > 0 and drops is not None else None
         if fused is not None and not fused.spans_passes:
-            return EpochDataset(replace(fused, rows_per_element=unit))
+            return EpochDataset(replace(fused, rows_per_element=unit), self._spec_of(fused))
         # Over several epochs a batch may span two, so from here on only unbatch() finds their ends again.
         if fused is not None:
             rows = None if drops else self.unbatch() if call == "rebatch" else self
-            return _spanning(fused, rows)
+            return _spanning(fused, rows, self._spec_of(fused))
         args, kwargs = ((drop, *args), kwargs) if args else ((), {**kwargs, "drop_remainder": drop})
         if chain.pipeline.passes != 1:
             return self._plainly(call, batch_size, *args, **kwargs)
@@ -187,6 +201,18 @@ class EpochDataset(WarningDataset):
         spec = operation.apply(self._as_plain()).element_spec
         return EpochDataset(replace(chain.then(operation), rows_per_element=unit), spec)
 
+    @property
+    def _has_readers_batches(self) -> bool:
+        return self._chain.pipeline.batch is not None and self._chain.has_only("map", "prefetch")
+
+    def _spec_of(self, regrouped: Chain) -> Any:
+        """Of the chain that has these elements in batches, or their rows. None if they are the reader's."""
+        if not regrouped.operations:
+            return None
+        if regrouped.pipeline.batch is None:
+            return tf.nest.map_structure(lambda each: tf.TensorSpec(each.shape[1:], each.dtype), self._spec)
+        return _with_row_axis(self._spec, regrouped.static_batch_size)
+
     def _then(self, operation: Operation, spec: Any) -> tf.data.Dataset:
         return EpochDataset(self._chain.then(operation), spec)
 
@@ -198,11 +224,14 @@ class EpochDataset(WarningDataset):
         return lambda count: Count(None if count.elements is None else count.elements * size)
 
 
-def _spanning(chain: Chain, unbatched: WarningDataset | None = None) -> WarningDataset:
+def _spanning(chain: Chain, unbatched: WarningDataset | None = None, spec: Any = None) -> WarningDataset:
     """The dataset of a chain whose batches may span epochs."""
-    return WarningDataset(
-        partial(build, chain), chain.source_spec(), _warnings(chain), chain.runtime.check_running, unbatched
-    )
+    spec = chain.source_spec() if spec is None else spec
+    return WarningDataset(partial(build, chain), spec, _warnings(chain), chain, unbatched=unbatched)
+
+
+def _with_row_axis(spec: Any, size: int | None) -> Any:
+    return tf.nest.map_structure(lambda each: tf.TensorSpec([size, *each.shape], each.dtype), spec)
 
 
 def _warnings(chain: Chain) -> EpochWarnings:

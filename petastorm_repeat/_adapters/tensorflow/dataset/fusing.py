@@ -86,11 +86,6 @@ def shard(chain: Chain, count: int, index: int) -> Chain | None:
 
 def _regrouped(before: Chain, after: Chain) -> Chain | None:
     """The cursor reads ahead itself, so a prefetch of the old elements is dropped."""
-    if not before.has_only("prefetch") or not (_is_dense(before) and _is_dense(after)):
+    if not before.has_only("prefetch") or not (before.is_dense and after.is_dense):
         return None
     return replace(after, operations=())
-
-
-def _is_dense(chain: Chain) -> bool:
-    specs = tf.nest.flatten(chain.packer().specs)
-    return not chain.padding and all(isinstance(spec, tf.TensorSpec) for spec in specs)

@@ -14,6 +14,7 @@ from typing import Any
 import tensorflow as tf
 
 from petastorm_repeat._adapters.tensorflow.calls import as_written, call_python
+from petastorm_repeat._adapters.tensorflow.dataset import vectorizing
 from petastorm_repeat._adapters.tensorflow.dataset.chain import Chain
 from petastorm_repeat._adapters.tensorflow.dataset.feed import UNSTARTED, Feed
 from petastorm_repeat._adapters.tensorflow.dataset.operations import KEEP_THE_ORDER, Operation
@@ -30,14 +31,18 @@ def build(chain: Chain, why_not_resumable: str | None = None) -> tf.data.Dataset
     pipeline = replace(chain.pipeline, why_not_resumable=next(filter(None, reasons), why_not_resumable))
     feed = Feed(chain.runtime, pipeline, chain.packer(), chain.start)
 
+    on_chunks = vectorizing.on_chunks(chain)
+    start = partial(elements if on_chunks is None else opened_chunks, chain)
+    operations = on_chunks or operations
+
     # The operations up to the last that needs an epoch's bounds are made anew for each pass.
     bounded = [op.within_pass or (pipeline.passes is None and op.may_empty_a_pass) for op in operations]
     inner = max((number + 1 for number, needs_bounds in enumerate(bounded) if needs_bounds), default=0)
     callers: list[tf.data.Dataset] = []  # Newer TensorFlow forgets a Python function with its dataset.
     if inner:
-        dataset = _pass_by_pass(chain, feed, operations[:inner], callers)
+        dataset = _pass_by_pass(chain, feed, start, operations[:inner], callers)
     else:
-        dataset = elements(chain, feed.read, tf.constant(UNSTARTED), callers)
+        dataset = start(feed.read, tf.constant(UNSTARTED), callers)
     for operation in operations[inner:]:
         dataset = operation.apply(dataset)
 
@@ -82,6 +87,13 @@ def _counting() -> tf.data.Dataset:
 
 
 def elements(chain: Chain, read: Callable[[bytes], Any], state: tf.Tensor, callers: list) -> tf.data.Dataset:
+    unpacked = chain.packer().elements(opened_chunks(chain, read, state, callers), chain.arrange)
+    return tf.data.experimental.from_variant(tf.data.experimental.to_variant(unpacked), chain.source_spec())
+
+
+def opened_chunks(
+    chain: Chain, read: Callable[[bytes], Any], state: tf.Tensor, callers: list
+) -> tf.data.Dataset:
     """`read` gives the next state and a packed chunk for the last state, which is `state` at first."""
     packer = chain.packer()
 
@@ -91,13 +103,15 @@ def elements(chain: Chain, read: Callable[[bytes], Any], state: tf.Tensor, calle
 
     steps = _counting().scan(state, as_written(step))
     callers.append(steps)
-    chunks = steps.take_while(as_written(packer.has_elements), name=REFUSAL)
-    unpacked = packer.elements(chunks, chain.arrange)
-    return tf.data.experimental.from_variant(tf.data.experimental.to_variant(unpacked), chain.source_spec())
+    return steps.take_while(as_written(packer.has_elements), name=REFUSAL)
 
 
 def _pass_by_pass(
-    chain: Chain, feed: Feed, operations: Sequence[Operation], callers: list
+    chain: Chain,
+    feed: Feed,
+    start: Callable[..., tf.data.Dataset],
+    operations: Sequence[Operation],
+    callers: list,
 ) -> tf.data.Dataset:
     shuffles = [operation.shuffle for operation in operations if operation.shuffle is not None]
     ignores_errors = any(operation.name == "ignore_errors" for operation in operations)
@@ -112,7 +126,7 @@ def _pass_by_pass(
     def one_pass(
         exists: tf.Tensor, state: tf.Tensor, seeds: tf.Tensor, is_watched: tf.Tensor
     ) -> tf.data.Dataset:
-        dataset, unused_seeds = elements(chain, read, state, callers), tf.unstack(seeds)
+        dataset, unused_seeds = start(read, state, callers), tf.unstack(seeds)
         for operation in operations:
             arguments = [] if operation.shuffle is None else [unused_seeds.pop(0)]
             dataset = operation.apply(dataset, *arguments)

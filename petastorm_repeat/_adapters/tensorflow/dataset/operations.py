@@ -13,6 +13,7 @@ from typing import Any
 import tensorflow as tf
 
 from petastorm_repeat._adapters.tensorflow import private_api
+from petastorm_repeat._adapters.tensorflow.dataset.row_functions import RowFunction
 from petastorm_repeat._operators.shuffle import SlidingShuffle
 from petastorm_repeat._runtime.pipeline import Count
 
@@ -36,6 +37,8 @@ class Operation:
     drops_short: int | None = None  # It drops a short last batch of this many source rows; 0 if unknown.
     deterministic: bool | None = True  # Whether it keeps the order; None leaves that to the options.
     is_stateful: bool = False  # It may treat the same element differently in each pass.
+    function: RowFunction | None = None  # of a map or a filter
+    is_vectorized: bool = False  # It was called on rows, and runs on batches.
 
     @property
     def may_empty_a_pass(self) -> bool:

@@ -10,7 +10,9 @@ from typing import Any
 import tensorflow as tf
 
 from petastorm_repeat._adapters.tensorflow.dataset import operations
+from petastorm_repeat._adapters.tensorflow.dataset.chain import Chain
 from petastorm_repeat._adapters.tensorflow.dataset.epoch_warnings import EpochWarnings
+from petastorm_repeat._adapters.tensorflow.dataset.explaining import explanation
 from petastorm_repeat._adapters.tensorflow.dataset.graph import chain_of
 from petastorm_repeat._adapters.tensorflow.distribution import guarded
 from petastorm_repeat._adapters.tensorflow.private_api import DeferredDataset
@@ -59,15 +61,16 @@ class WarningDataset(DeferredDataset):
         make: Make,
         spec: Any,
         warnings: EpochWarnings,
-        check_running: Callable[[], None],
+        chain: Chain,
+        plain_calls: tuple[str, ...] = (),
         unbatched: WarningDataset | None = None,
     ):
-        self._build, self._warnings, self._check_running = make, warnings, check_running
-        self._unbatched = unbatched
+        self._build, self._warnings, self._chain = make, warnings, chain
+        self._plain_calls, self._unbatched = plain_calls, unbatched
         super().__init__(lambda: make(None), spec)
 
     def __iter__(self) -> Any:
-        self._check_running()
+        self._chain.runtime.check_running()
         return super().__iter__()
 
     def __len__(self) -> int:
@@ -75,6 +78,10 @@ class WarningDataset(DeferredDataset):
         chain = chain_of(self._as_plain())
         count = -1 if chain is None else chain.cardinality()
         return count if count >= 0 else super().__len__()
+
+    def explain(self) -> str:
+        """Where each call runs and why, what would be faster, and the reader's stats once it has any."""
+        return explanation(self._chain, self._plain_calls)
 
     # Petastorm returns a dataset of TensorFlow 1, which has these as well.
     output_types = property(tf.compat.v1.data.get_output_types)
@@ -110,7 +117,7 @@ class WarningDataset(DeferredDataset):
             again = operations.replay(call, made, arguments)(source)
             return guarded(again, warnings.is_sharded, warnings.is_random)
 
-        return WarningDataset(make, plain.element_spec, warnings, self._check_running)
+        return WarningDataset(make, plain.element_spec, warnings, self._chain, (*self._plain_calls, call))
 
 
 def _warning(call: str) -> Callable[..., WarningDataset]:
