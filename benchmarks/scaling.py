@@ -7,7 +7,8 @@ from itertools import islice
 import numpy as np
 import pyarrow as pa
 
-from benchmarks.measuring import OURS, medians, megabytes, run_once, show
+from benchmarks.measuring import OURS, medians, megabytes, ratio, run_once, show
+from benchmarks.release import exported
 from benchmarks.workloads import WORKLOADS, made, write_groups
 
 
@@ -54,8 +55,8 @@ def hidden_memory(settings):
         sizes = settings.rows(rows), 10 * settings.rows(rows)
         runs = [ours(made(settings.data, name, size), name, contender="paused", **options) for size in sizes]
         few, many = results[label] = [run_once(*each) for each in zip(runs, sizes, strict=True)]
-        ratio = f"{many['peak'] / few['peak']:.2f}x"
-        lines.append((label, f"{sizes[0]:,}", megabytes(few), megabytes(many), ratio))
+        growth = f"{many['peak'] / few['peak']:.2f}x"
+        lines.append((label, f"{sizes[0]:,}", megabytes(few), megabytes(many), growth))
     show("memory that footers do not show", ("case", "rows", "peak MB", "10 times the rows", "ratio"), lines)
     return results
 
@@ -65,14 +66,13 @@ def first_batch(settings):
     folders = {
         f"{files:,} files": made(settings.data, "table", rows, max(rows // files, 100)) for files in (4, 4000)
     }
-    results = medians(
-        settings, {label: (ours(folder, chain="first batch"),) for label, folder in folders.items()}
-    )
-    show(
-        "time to the first batch",
-        ("case", "seconds"),
-        [(k, f"{r['seconds']:.2f}") for k, r in results.items()],
-    )
+    versions, results, lines = {"now": {}, "then": {"source": str(exported(settings))}}, {}, []
+    for label, folder in folders.items():
+        cases = {name: (ours(folder, chain="first batch", **source),) for name, source in versions.items()}
+        results[label] = medians(settings, cases)
+        now, then = results[label].values()
+        lines.append((label, f"{now['seconds']:.2f}", f"{then['seconds']:.2f}", ratio(now, then)))
+    show("time to the first batch", ("case", "seconds", f"at {settings.against}", "speed"), lines)
     return results
 
 

@@ -6,6 +6,7 @@ import ctypes
 import multiprocessing
 import threading
 import time
+from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
@@ -61,6 +62,20 @@ class Timing:
         """Notes a block's size, and returns it."""
         self._rows, self._bytes = rows.num_rows, rows.nbytes
         return rows
+
+
+def timed(items: Iterator[Any], step: Step | None, meter: Meter | None = None) -> Iterator[Any]:
+    """Times the making of each block. With no step, it is the wait for any item."""
+    while True:
+        with Timing(step, meter) as timing:
+            try:
+                item = next(items)
+            except StopIteration:
+                return
+            if step is not None:
+                timing.made(item)
+        yield item
+        del item
 
 
 class Meter:

@@ -16,7 +16,9 @@ from petastorm_repeat._runtime.pipeline import Output, Pipeline
 from petastorm_repeat._runtime.pool import Pool
 from petastorm_repeat._runtime.runtime import Runtime
 
+# Both are part of a seed's order.
 _WINDOW_BYTES = 32 << 20
+_MOST_UNSIZED_ROWS = 1 << 16
 _LEAST_ROUNDS = 8
 # What the mixture takes from its readers, which must therefore agree on it.
 _SHARED: dict[str, Callable[[Pipeline], Any]] = {
@@ -140,6 +142,6 @@ def _rows_at_once(pipeline: Pipeline) -> int:
     return min(
         [
             int(_WINDOW_BYTES / max(stored, decoded)),
-            *(op.max_rows for op in _operators(pipeline) if not op.knows_row_bytes),
+            *(min(op.max_rows, _MOST_UNSIZED_ROWS) for op in _operators(pipeline) if not op.knows_row_bytes),
         ]
     )

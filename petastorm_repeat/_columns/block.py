@@ -4,15 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from petastorm_repeat._columns.bundles import BUNDLE_BYTES, bundles, join_bundle, number_bytes, take_bundle
+
 # An Arrow array (chunked or not), or a NumPy array whose first axis is the rows. Cells that cannot be
 # stacked (nulls, unequal shapes, Python objects) make a one-dimensional NumPy array of objects.
 Column: TypeAlias = Any
+
+# Runs jobs, perhaps in other threads, and gives their results in order.
+RunAll: TypeAlias = Callable[[Sequence[Callable[[], Any]]], list[Any]]
 
 FAILED_ROW = "_petastorm_repeat_row"  # An attribute, so that it survives the way from a worker process.
 
@@ -40,6 +46,10 @@ def each_row(function: Callable[[Any], Any], rows: Iterable[Any]) -> list[Any]:
     return results
 
 
+def run_here(jobs: Sequence[Callable[[], Any]]) -> list[Any]:
+    return [job() for job in jobs]
+
+
 @dataclass(frozen=True)
 class Block:
     columns: Mapping[str, Column]
@@ -59,6 +69,10 @@ class Block:
 
     @property
     def nbytes(self) -> int:
+        return self._nbytes
+
+    @cached_property
+    def _nbytes(self) -> int:
         return sum(map(_nbytes, self.columns.values()))
 
     def slice(self, start: int, stop: int | None = None) -> Block:
@@ -68,22 +82,29 @@ class Block:
             return self
         return Block({name: column[start:stop] for name, column in self.columns.items()}, stop - start)
 
-    def take(self, rows: np.ndarray) -> Block:
-        return self.take_each([rows])[0]
+    def take(self, rows: np.ndarray, run: RunAll = run_here) -> Block:
+        return self.take_each([rows], run)[0]
 
-    def take_each(self, selections: Sequence[np.ndarray]) -> list[Block]:
+    def take_each(self, selections: Sequence[np.ndarray], run: RunAll = run_here) -> list[Block]:
         """Gather several selections, joining each column's chunks only once and while they are in cache."""
         index_type = np.uint32 if self.num_rows < 2**32 else np.int64  # Half the traffic.
-        arrow_selections = [pa.array(rows.astype(index_type, copy=False)) for rows in selections]
-        gathered: list[dict[str, Column]] = [{} for _ in selections]
-        for name, column in self.columns.items():
-            whole = fit_for_take(column)
-            for columns, rows, arrow_rows in zip(gathered, selections, arrow_selections, strict=True):
-                is_numpy = isinstance(whole, np.ndarray)
-                columns[name] = (
-                    whole.take(rows, 0) if is_numpy else pc.take(whole, arrow_rows, boundscheck=False)
-                )
+        indices = [rows.astype(index_type, copy=False) for rows in selections]
+        jobs = [partial(_take_each, bundle, indices) for bundle in bundles(self.columns)]
+        is_worth_threads = len(jobs) > 1 and self.nbytes > 2 * BUNDLE_BYTES
+        gathered = [dict.fromkeys(self.columns) for _ in selections]
+        for taken in (run if is_worth_threads else run_here)(jobs):
+            for columns, some in zip(gathered, taken, strict=True):
+                columns.update(some)
         return [Block(columns, len(rows)) for columns, rows in zip(gathered, selections, strict=True)]
+
+    def moved(self) -> Block:
+        """With its values in the order of its rows, which only an `Unmoved` block has put off."""
+        return self
+
+    def joined(self) -> Block:
+        """With each column of numbers in one piece."""
+        split = {n: c for n, c in self.columns.items() if getattr(c, "num_chunks", 0) > 1 and number_bytes(c)}
+        return self.with_columns(join_bundle(split)) if split else self
 
     def map_batches(self, function: Callable[[Block], Any], batch_size: int) -> list[Any]:
         results = []
@@ -133,6 +154,19 @@ def object_column(cells: Sequence[Any] | np.ndarray) -> np.ndarray:
     return np.fromiter(cells, dtype=object, count=len(cells))
 
 
+def _take_each(bundle: dict[str, Column], selections: Sequence[np.ndarray]) -> list[dict[str, Column]]:
+    if len(bundle) > 1 and any(map(len, selections)):
+        return take_bundle(bundle, selections)
+    wholes = {name: fit_for_take(column) for name, column in bundle.items()}
+    return [{name: _take(whole, rows) for name, whole in wholes.items()} for rows in selections]
+
+
+def _take(whole: Column, rows: np.ndarray) -> Column:
+    if isinstance(whole, np.ndarray):
+        return whole.take(rows, 0)
+    return pc.take(whole, pa.array(rows), boundscheck=False)
+
+
 def _concat(parts: list[Column]) -> Column:
     if not isinstance(parts[0], np.ndarray):
         chunks = [chunk for part in parts for chunk in getattr(part, "chunks", [part])]
@@ -148,4 +182,4 @@ def _nbytes(column: Column) -> int:
         sample = column.flat[:: max(1, column.size // 8)]
         sizes = [len(c) if isinstance(c, bytes | str) else getattr(c, "nbytes", 8) for c in sample]
         return column.size * (64 + sum(sizes) // len(sizes))
-    return column.nbytes
+    return number_bytes(column) or column.nbytes  # Arrow's own count hands over the GIL.

@@ -7,6 +7,7 @@ import math
 import numpy as np
 import pyarrow as pa
 
+ALIGNMENT = 64
 NUMBER_DTYPES: dict[int, np.dtype] = {
     pa.from_numpy_dtype(dtype).id: dtype
     for dtype in map(np.dtype, ("i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"))
@@ -99,8 +100,8 @@ def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
 
 
 def aligned(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """C-contiguous and of that dtype. If that takes a copy, the copy is aligned."""
-    if values.flags.c_contiguous and values.dtype == dtype:
+    """C-contiguous, of that dtype and aligned. A worker's copy is cheaper than TensorFlow's own."""
+    if values.flags.c_contiguous and values.dtype == dtype and not values.ctypes.data % ALIGNMENT:
         return values
     copy = aligned_empty(values.shape, dtype)
     copy[...] = values

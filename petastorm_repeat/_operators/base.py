@@ -6,7 +6,8 @@ import abc
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, Protocol, TypeVar
 
-from petastorm_repeat._columns.block import Block
+from petastorm_repeat._columns.block import Block, RunAll
+from petastorm_repeat._columns.unmoved import end_to_end
 from petastorm_repeat._meter import Step
 from petastorm_repeat._order.ranges import PassContext
 
@@ -40,7 +41,7 @@ class BlockOperator(abc.ABC):
     keeps_length = True
     may_be_counted = True  # It can be held to the length, even if it does not promise that.
     needs_whole_units = False
-    max_rows = 1 << 16  # in one job
+    max_rows = 1 << 18  # in one job
 
     @abc.abstractmethod
     def __call__(self, block: Block, check_running: CheckRunning) -> Block: ...
@@ -71,8 +72,13 @@ class PassOperator(abc.ABC):
     only_drops_the_end = False
 
     @abc.abstractmethod
-    def apply(self, blocks: Iterable[Block], context: PassContext, first: int) -> Iterator[Block]:
-        """Both the input and the output start at position `first`. It reads all of its input."""
+    def apply(
+        self, blocks: Iterable[Block], context: PassContext, first: int, run: RunAll
+    ) -> Iterator[Block]:
+        """Both the input and the output start at position `first`. It reads all of its input.
+
+        It moves values through `run`, which has workers do that.
+        """
 
     def length(self, rows: int) -> int:
         """How many rows come out when `rows` go in."""
@@ -87,7 +93,7 @@ class PassOperator(abc.ABC):
         return self
 
 
-def at_least(blocks: Iterable[Block], rows: int) -> Iterator[Block]:
+def at_least(blocks: Iterable[Block], rows: int, run: RunAll) -> Iterator[Block]:
     """Join blocks until each has that many rows. The last may have fewer."""
     held: list[Block] = []
     count = 0
@@ -95,10 +101,10 @@ def at_least(blocks: Iterable[Block], rows: int) -> Iterator[Block]:
         held.append(block)
         count += block.num_rows
         if count >= rows:
-            yield Block.concat(held)
+            yield end_to_end(held, run)
             held, count = [], 0
     if held:
-        yield Block.concat(held)
+        yield end_to_end(held, run)
 
 
 def exactly(blocks: Iterable[Block], rows: int) -> Iterator[Block]:

@@ -11,6 +11,9 @@ from petastorm_repeat._operators.base import BlockOperator
 from petastorm_repeat._order.state import State
 
 _CHUNK_BYTES = 16 << 20
+# Each chunk costs its consumer time for each column, so one of many columns may be this much larger.
+_WIDE_COLUMNS, _WIDE_FACTOR = 16, 3
+_MOST_ELEMENTS = 1 << 16  # They may become Python objects.
 _GROWTH = 8  # A chunk has at most this many times the rows that have been measured.
 
 
@@ -50,8 +53,9 @@ class Gauge:
     def row_bytes(self, estimate: float) -> float:
         return max(estimate, self._made_per_row, 1)
 
-    def chunk_rows(self, estimate: float) -> int:
-        rows = min(int(_CHUNK_BYTES / self.row_bytes(estimate)), self._max_rows)
+    def chunk_rows(self, estimate: float, columns: int) -> int:
+        nbytes = _CHUNK_BYTES * min(max(columns / _WIDE_COLUMNS, 1), _WIDE_FACTOR)
+        rows = min(int(nbytes / self.row_bytes(estimate)), self._max_rows)
         return min(rows, _GROWTH * self._rows_seen) if self.is_guessing else rows
 
 
@@ -66,7 +70,7 @@ class Chunker:
         size = self._batch.size or 1
         for block in blocks:
             self._estimate = self._gauge.estimate(block)
-            for first, last in self._bounds(block.num_rows):
+            for first, last in self._bounds(block.num_rows, len(block.columns)):
                 self.state = replace(self.state, row=self.state.row + last - first)
                 self._open.append(block.slice(first, last))
                 self._open_rows += last - first
@@ -84,7 +88,7 @@ class Chunker:
         if self._open and not self._batch.drops_last:
             yield self._close()
 
-    def _bounds(self, rows: int) -> Iterator[tuple[int, int]]:
+    def _bounds(self, rows: int, columns: int) -> Iterator[tuple[int, int]]:
         size = self._batch.size
         if size is None:
             yield 0, rows
@@ -94,10 +98,8 @@ class Chunker:
         if head:
             yield 0, head
         while head < tail:
-            first, head = (
-                head,
-                min(head + max(self._gauge.chunk_rows(self._estimate) // size, 1) * size, tail),
-            )
+            elements = min(max(self._gauge.chunk_rows(self._estimate, columns) // size, 1), _MOST_ELEMENTS)
+            first, head = head, min(head + elements * size, tail)
             yield first, head
         if tail < rows:
             yield tail, rows

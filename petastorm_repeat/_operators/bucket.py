@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from petastorm_repeat._columns import Block, cell_lengths, decode_column
-from petastorm_repeat._columns.block import CellError
+from petastorm_repeat._columns.block import CellError, RunAll
+from petastorm_repeat._columns.unmoved import parts_of
 from petastorm_repeat._operators.base import PassOperator, at_least, exactly
 from petastorm_repeat._operators.fields import check_names
 from petastorm_repeat._order.bucketing import bucketed_order
@@ -30,6 +31,9 @@ def bucket_field(name: str, fields: Mapping[str, UnischemaField]) -> UnischemaFi
 
 
 def _lengths(block: Block, field: UnischemaField) -> np.ndarray:
+    source, rows = parts_of(block)
+    if rows is not None:
+        return _lengths(source, field)[rows]
     try:
         return cell_lengths(decode_column(block.columns[field.name], field))
     except CellError:
@@ -49,12 +53,14 @@ class Bucket(PassOperator):
     shuffle: bool
     spans_passes: bool
 
-    def apply(self, blocks: Iterable[Block], context: PassContext, first: int) -> Iterator[Block]:
+    def apply(
+        self, blocks: Iterable[Block], context: PassContext, first: int, run: RunAll
+    ) -> Iterator[Block]:
         gap = -context.rows_before % self.batch_size if self.spans_passes else 0
-        for number, window in enumerate(at_least(blocks, self.batch_size * self.batches_per_sort)):
+        for number, window in enumerate(at_least(blocks, self.batch_size * self.batches_per_sort, run)):
             key = (context.seed, context.epoch, number) if self.shuffle else None
             lengths = _lengths(window, self.field)
-            yield window.take(bucketed_order(lengths, self.batch_size, self.batches_per_sort, gap, key))
+            yield window.take(bucketed_order(lengths, self.batch_size, self.batches_per_sort, gap, key), run)
             gap = (gap - window.num_rows) % self.batch_size
 
 
@@ -70,9 +76,11 @@ class BucketInRuns(PassOperator):
         size = self.batch_size * BATCHES_PER_SORT
         return start - start % size, min(stop + -stop % size, rows)
 
-    def apply(self, blocks: Iterable[Block], context: PassContext, first: int) -> Iterator[Block]:
+    def apply(
+        self, blocks: Iterable[Block], context: PassContext, first: int, run: RunAll
+    ) -> Iterator[Block]:
         size = self.batch_size * BATCHES_PER_SORT
-        for number, run in enumerate(exactly(blocks, size), first // size):
+        for number, rows in enumerate(exactly(blocks, size), first // size):
             key = (context.seed, context.epoch, number) if self.shuffle else None
-            lengths = _lengths(run, self.field)
-            yield run.take(bucketed_order(lengths, self.batch_size, BATCHES_PER_SORT, 0, key))
+            lengths = _lengths(rows, self.field)
+            yield rows.take(bucketed_order(lengths, self.batch_size, BATCHES_PER_SORT, 0, key), run)

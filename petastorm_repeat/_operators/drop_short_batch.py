@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
-from petastorm_repeat._columns.block import Block
+from petastorm_repeat._columns.block import Block, RunAll
 from petastorm_repeat._operators.base import PassOperator
 from petastorm_repeat._order.ranges import PassContext
 
@@ -26,7 +26,9 @@ class DropShortBatch(PassOperator):
     def continuing(self, rows_done: int) -> DropShortBatch:
         return replace(self, rows_done=rows_done % self.batch_size)
 
-    def apply(self, blocks: Iterable[Block], context: PassContext, first: int) -> Iterator[Block]:
+    def apply(
+        self, blocks: Iterable[Block], context: PassContext, first: int, run: RunAll
+    ) -> Iterator[Block]:
         held: list[Block] = []
         rows = (first + self.rows_done) % self.batch_size  # in the open batch
         for block in blocks:

@@ -5,17 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from petastorm_repeat._columns.block import Block
+from petastorm_repeat._columns.block import Block, RunAll
+from petastorm_repeat._columns.buffers import ALIGNMENT
+from petastorm_repeat._columns.unmoved import Unmoved, end_to_end
 from petastorm_repeat._operators.base import PassOperator, at_least
 from petastorm_repeat._operators.shuffle_buffer import WIDE_CELL_BYTES, ShuffleBuffer
 from petastorm_repeat._order.randomness import Purpose, permutation
 from petastorm_repeat._order.ranges import PassContext
 from petastorm_repeat._order.sliding import SlidingOrder
 
-# Each step of a shuffle has a cost for its whole buffer, so it takes as many rows, or half where they weigh.
+# Each step of a shuffle has a cost for its whole buffer, so it takes up to twice as many rows.
 _SMALL_STEP_ROWS = 4096
 _SMALL_STEP_BYTES = 8 << 20
-_LARGE_STEP_BYTES = 64 << 20
+_LARGE_STEP_BYTES = 48 << 20
 
 
 @dataclass(frozen=True)
@@ -35,33 +37,46 @@ class SlidingShuffle(PassOperator):
         first = SlidingOrder(self.size, self.key(context)).restart_point(start, rows)
         return first, min(stop + self.size, rows)
 
-    def apply(self, blocks: Iterable[Block], context: PassContext, first: int) -> Iterator[Block]:
+    def apply(
+        self, blocks: Iterable[Block], context: PassContext, first: int, run: RunAll
+    ) -> Iterator[Block]:
         order = SlidingOrder(self.size, self.key(context))
         buffer: ShuffleBuffer | None = None
         waiting: list[Block] = []
-        rows = step = 0  # Rows count both those in the buffer and those that wait.
+        rows = step = full_step = 0  # Rows count both those in the buffer and those that wait.
         for block in blocks:
-            step = step or self._step_rows(block)
+            if not step:
+                full_step = self._step_rows(block)
+                step = _rounded(max(full_step // 16, 1))  # So the first batch waits for little more.
             while rows + block.num_rows >= self.size + step:
-                buffer, wanted = buffer or ShuffleBuffer(self.size + step), self.size + step - rows
-                arriving, block = Block.concat([*waiting, block.slice(0, wanted)]), block.slice(wanted)
+                if buffer and isinstance(block, Unmoved) and _is_narrow(block):
+                    step = rows + block.num_rows - self.size  # To cut it would move it.
+                buffer, wanted = buffer or ShuffleBuffer(self.size + full_step, run), self.size + step - rows
+                arriving, block = end_to_end([*waiting, block.slice(0, wanted)], run), block.slice(wanted)
                 leaving = buffer.exchange(arriving, *order.step(first, step))
-                waiting, rows, first = [], self.size, first + step
+                waiting, rows, first, step = [], self.size, first + step, full_step
                 del arriving
                 yield leaving
             waiting.append(block)
             rows += block.num_rows
         if rows:
-            rest, last = Block.concat(waiting), order.last_step(first, rows)
-            yield buffer.exchange(rest, last, last[:0]) if buffer else rest.take(last)
+            rest, last = end_to_end(waiting, run), order.last_step(first, rows)
+            yield buffer.exchange(rest, last, last[:0]) if buffer else rest.take(last, run)
 
     def _step_rows(self, sample: Block) -> int:
         row_bytes = max(sample.nbytes // sample.num_rows, 1)
-        is_light = (
-            row_bytes < WIDE_CELL_BYTES * len(sample.columns) and self.size * row_bytes < _LARGE_STEP_BYTES
-        )
+        large_step = min(_LARGE_STEP_BYTES // row_bytes, 2 * self.size) if _is_narrow(sample) else 0
         small_step = min(_SMALL_STEP_BYTES // row_bytes, max(self.size, _SMALL_STEP_ROWS))
-        return max(self.size if is_light else self.size // 2, small_step, 1)
+        return _rounded(max(self.size // 2, large_step, small_step, 1))
+
+
+def _is_narrow(block: Block) -> bool:
+    return block.nbytes < WIDE_CELL_BYTES * len(block.columns) * block.num_rows
+
+
+def _rounded(rows: int) -> int:
+    """So that batches start at aligned addresses, where TensorFlow takes them with no copy."""
+    return rows - rows % ALIGNMENT or rows
 
 
 @dataclass(frozen=True)
@@ -70,7 +85,9 @@ class WindowShuffle(PassOperator):
 
     size: int
 
-    def apply(self, blocks: Iterable[Block], context: PassContext, first: int) -> Iterator[Block]:
-        for number, window in enumerate(at_least(blocks, self.size)):
+    def apply(
+        self, blocks: Iterable[Block], context: PassContext, first: int, run: RunAll
+    ) -> Iterator[Block]:
+        for number, window in enumerate(at_least(blocks, self.size, run)):
             path = context.seed, context.epoch + 1, number
-            yield window.take(permutation(window.num_rows, Purpose.WINDOW, *path))
+            yield window.take(permutation(window.num_rows, Purpose.WINDOW, *path), run)

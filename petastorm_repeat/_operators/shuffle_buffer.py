@@ -5,9 +5,10 @@ from __future__ import annotations
 import numpy as np
 import pyarrow as pa
 
-from petastorm_repeat._columns.block import Block, Column, object_column
+from petastorm_repeat._columns.block import Block, Column, RunAll, object_column
 from petastorm_repeat._columns.buffers import aligned_empty
 from petastorm_repeat._columns.even import as_matrix, from_matrix
+from petastorm_repeat._columns.unmoved import end_to_end
 
 WIDE_CELL_BYTES = 64
 _HUGE_CELL_BYTES = 8 << 10  # Worth a Python object each.
@@ -20,8 +21,8 @@ class ShuffleBuffer:
     faster, since joining brings the column into the processor's cache.
     """
 
-    def __init__(self, capacity: int):
-        self._capacity, self._held = capacity, 0
+    def __init__(self, capacity: int, run: RunAll):
+        self._capacity, self._run, self._held = capacity, run, 0
         self._places = np.empty(0, np.int64)  # where each held row lies on the shelves
         self._shelves: dict[str, _Shelf] = {}
         self._joined: dict[str, Column] = {}
@@ -29,14 +30,16 @@ class ShuffleBuffer:
     def exchange(self, arriving: Block, leaving: np.ndarray, staying: np.ndarray) -> Block:
         """Both arrays index the held rows followed by the arriving ones. Returns the rows that leave."""
         free = self._free_places(arriving.num_rows)
-        for name, column in arriving.columns.items():
+        for name in arriving.columns:
             if name not in self._joined:
                 shelf = self._shelves.setdefault(name, _Shelf(self._capacity))
-                if not shelf.put(column, free):
+                if len(free) < arriving.num_rows or not shelf.put(arriving.columns[name], free):
                     self._joined[name] = shelf.take(self._places) if self._held else None
                     del self._shelves[name]
         held = Block(self._joined, self._held)
-        left, kept = Block.concat([held, arriving.select(self._joined)]).take_each([leaving, staying])
+        left, kept = end_to_end([held, arriving.select(self._joined)], self._run).take_each(
+            [leaving, staying], self._run
+        )
         self._joined, self._held = dict(kept.columns), len(staying)
         if not self._shelves:
             return left
@@ -53,7 +56,7 @@ class ShuffleBuffer:
 
 
 class _Shelf:
-    """One column's cells: the rows of a matrix, or else an Arrow array of one row each."""
+    """One column's cells: the rows of a matrix, or else bytes or an Arrow array for each row."""
 
     def __init__(self, capacity: int):
         self._capacity = capacity
@@ -79,11 +82,18 @@ class _Shelf:
 
     def take(self, places: np.ndarray) -> Column:
         if self._cells.dtype == object:
-            return pa.chunked_array(self._cells[places].tolist(), self._kind)
+            cells = self._cells[places].tolist()
+            return (pa.array if _is_binary(self._kind) else pa.chunked_array)(cells, self._kind)
         matrix = aligned_empty((len(places), *self._cells.shape[1:]), self._cells.dtype)
         return from_matrix(self._cells.take(places, 0, matrix, "clip"), self._kind)
 
 
+def _is_binary(kind: pa.DataType | None) -> bool:
+    return kind == pa.large_binary()
+
+
 def _one_by_one(array: pa.Array) -> np.ndarray:
     """Copies, since a slice that waits long would keep its whole row group alive."""
+    if _is_binary(array.type):
+        return object_column(array.to_pylist())
     return object_column([pa.concat_arrays([array.slice(row, 1)]) for row in range(len(array))])

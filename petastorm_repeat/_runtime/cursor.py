@@ -231,6 +231,6 @@ def _finish(pipeline: Pipeline, pool: Pool, gauge: Gauge, convert: Converter, ch
     pool.check_running()
     if chunk.block is None:
         return _Finished((), chunk.state)
-    block = apply_each(pipeline.after_mixing, chunk.block, pipeline, pool)
+    block = apply_each(pipeline.after_mixing, chunk.block.joined(), pipeline, pool)
     with pipeline.source.locating_errors(chunk.block), Timing("convert", pool.meter) as timing:
         return _Finished(convert(timing.made(block)), chunk.state, gauge.record(block))

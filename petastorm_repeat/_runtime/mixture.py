@@ -10,6 +10,7 @@ from functools import partial
 import numpy as np
 
 from petastorm_repeat._columns import Block, from_cells, to_cells
+from petastorm_repeat._columns.block import run_here
 from petastorm_repeat._operators.base import BadRow
 from petastorm_repeat._order.epoch import Window
 from petastorm_repeat._order.options import Shard
@@ -131,6 +132,7 @@ class _Mixed:
             if self._jobs:
                 size = self.window.stop - self.window.start
                 spans: list = [job() for job in self._jobs]
-                self._block = Block.concat(list(gather(spans, self.window.order(size), range(size))))
+                blocks = gather(spans, self.window.order(size), range(size), run_here)
+                self._block = Block.concat([block.moved() for block in blocks])
                 self._jobs = []
         return self._block.slice(start - self.window.start, stop - self.window.start)

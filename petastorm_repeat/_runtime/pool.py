@@ -20,7 +20,7 @@ from petastorm_repeat._schema.sending import REDUCERS
 
 T = TypeVar("T")
 
-# Pumps only wait for workers, and a thread is made only when none is idle, so this is never reached.
+# A thread is made only when none is idle, so this is never reached.
 _MAX_PUMPS = 1024
 _PARENT_CHECK_SECONDS = 0.2
 _functions_of_this_process: list[Any] = []
@@ -65,6 +65,12 @@ class Pool:
     def map(self, jobs: Iterable[Callable[[], T]]) -> list[T]:
         futures = [self.submit(job) for job in jobs]
         return [future.result() for future in futures]
+
+    def share(self, jobs: Sequence[Callable[[], T]]) -> list[T]:
+        """As `map`, but this thread does what no worker has begun, since they may all be waiting."""
+        futures = [self.submit(job) for job in jobs]
+        own = {n: jobs[n]() for n in reversed(range(len(jobs))) if futures[n].cancel()}
+        return [own[n] if n in own else future.result() for n, future in enumerate(futures)]
 
     def start_pump(self, pump: Callable[[], None]) -> None:
         def run() -> None:

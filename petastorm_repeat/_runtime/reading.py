@@ -9,13 +9,13 @@ import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from operator import attrgetter
-from typing import Any
+from operator import attrgetter, methodcaller
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from petastorm_repeat._columns.block import Block
-from petastorm_repeat._meter import Timing
+from petastorm_repeat._columns.block import Block, RunAll
+from petastorm_repeat._meter import Timing, timed
 from petastorm_repeat._operators.base import BlockOperator
 from petastorm_repeat._operators.batch import Chunk, Chunker, Gauge
 from petastorm_repeat._order.epoch import Window
@@ -35,14 +35,22 @@ Note = Callable[[CountedWindow, range], None]
 _EMPTY_PASSES_BY_CHANCE = 100
 
 
+class _Supply(NamedTuple):
+    """What the workers do for the thread that orders the rows."""
+
+    loaded: Iterator[Any]  # what `_jobs` gives
+    run: RunAll
+
+
 def read_chunks(history: History, pool: Pool, gauge: Gauge) -> Generator[Chunk, None, None]:
     """From where the history's consumer stands."""
     pipeline, state = history.pipeline, history.handed_over
     chunker, empty_passes = Chunker(pipeline.batch, gauge, state), 0
     with contextlib.closing(_read_ahead(pipeline, pool, state)) as loaded:
+        supply = _Supply(timed(loaded, None, pool.meter), partial(_in_workers, pool))
         while (state := chunker.state).has_pass and empty_passes <= _empty_passes_allowed(pipeline, state):
             plan = pipeline.plan(state)
-            yield from chunker.cut(_read_pass(history, plan, state, loaded))
+            yield from chunker.cut(timed(_read_pass(history, plan, state, supply), "shuffle", pool.meter))
             rows = chunker.state.row
             if pipeline.counts_are_known and rows != plan.rows:
                 raise _miscounted("A pass", plan.rows, rows)
@@ -56,6 +64,15 @@ def apply_each(operators: Sequence[BlockOperator], block: Block, pipeline: Pipel
         with pipeline.source.locating_errors(block), Timing(operator.step, pool.meter) as timing:
             block = timing.made(operator.run(block, pool) if block.num_rows else block)
     return block
+
+
+def _in_workers(pool: Pool, jobs: Sequence[Callable[[], Any]]) -> list[Any]:
+    def run(job: Callable[[], Any]) -> Any:
+        with Timing("shuffle", pool.meter):
+            return job()
+
+    with Timing(None):
+        return pool.share([partial(run, job) for job in jobs])
 
 
 def _empty_passes_allowed(pipeline: Pipeline, state: State) -> float:
@@ -101,7 +118,8 @@ def span_job(pipeline: Pipeline, pool: Pool, read_of: Callable[[Span], Read], sp
     read = span
     if any(operator.needs_whole_units for operator in pipeline.before_mixing):
         read = Span(span.unit, 0, int(pipeline.order.units.rows[span.unit]), order=span.order)
-    work, nbytes = read_of(read)
+    with Timing(pipeline.source.step, pool.meter):  # A large group is read here.
+        work, nbytes = read_of(read)
     load = partial(_load, pipeline, pool, work, span, read)
     return Job(load, nbytes, attrgetter("nbytes"), is_guess=bool(pipeline.before_mixing))
 
@@ -156,7 +174,7 @@ def _bounds(order: Reordered, wanted: Range) -> list[tuple[int, int]]:
     return bounds
 
 
-def _read_pass(history: History, plan: Plan, state: State, loaded: Iterator[Any]) -> Iterator[Block]:
+def _read_pass(history: History, plan: Plan, state: State, supply: _Supply) -> Iterator[Block]:
     pipeline, first = history.pipeline, _first_row(history.pipeline, state)
     ranges, row, noted = between(plan.ranges, first), first, 0
 
@@ -170,37 +188,37 @@ def _read_pass(history: History, plan: Plan, state: State, loaded: Iterator[Any]
         nonlocal row, noted
         for index, wanted in enumerate(ranges):
             noted = row
-            for block in _read_range(pipeline, wanted, loaded, partial(note, index)):
+            for block in _read_range(pipeline, wanted, supply, partial(note, index)):
                 row += block.num_rows
                 yield block
-        next(loaded)
+        next(supply.loaded)
 
     blocks = read_ranges()
     for operator in plan.last_operators:
-        blocks = operator.apply(blocks, plan.context, first)
-    return _cut(blocks, [state.row - first, sys.maxsize])
+        blocks = operator.apply(blocks, plan.context, first, supply.run)
+    return map(methodcaller("moved"), _cut(blocks, [state.row - first, sys.maxsize]))
 
 
-def _read_range(pipeline: Pipeline, wanted: Range, loaded: Iterator[Any], note: Note) -> Iterator[Block]:
+def _read_range(pipeline: Pipeline, wanted: Range, supply: _Supply, note: Note) -> Iterator[Block]:
     if not isinstance(wanted.order, Reordered):
         return (
-            _mix(pipeline, wanted, loaded, note)
+            _mix(pipeline, wanted, supply, note)
             if pipeline.source.is_seekable
-            else pipeline.source.read_pass()
+            else timed(pipeline.source.read_pass(), "read")
         )
     order = wanted.order
     if not pipeline.counts_are_known:
-        return _reorder_all(pipeline, order, wanted, loaded, note)
+        return _reorder_all(pipeline, order, wanted, supply, note)
     bounds = _bounds(order, wanted)
     inputs = between(order.ranges, *bounds[0])
-    blocks: Iterator[Block] = (b for each in inputs for b in _read_range(pipeline, each, loaded, note))
+    blocks: Iterator[Block] = (b for each in inputs for b in _read_range(pipeline, each, supply, note))
     for operator, (first, _), (start, stop) in zip(order.operators, bounds, bounds[1:], strict=False):
-        blocks = _cut(operator.apply(blocks, order.context, first), [start - first, stop - first])
+        blocks = _cut(operator.apply(blocks, order.context, first, supply.run), [start - first, stop - first])
     return blocks
 
 
 def _reorder_all(
-    pipeline: Pipeline, order: Reordered, wanted: Range, loaded: Iterator[Any], note: Note
+    pipeline: Pipeline, order: Reordered, wanted: Range, supply: _Supply, note: Note
 ) -> Iterator[Block]:
     """With unknown counts, a position stands for the same row number in the output as in the input.
 
@@ -220,16 +238,16 @@ def _reorder_all(
     blocks: Iterator[Block] = (
         block
         for offset, each in zip(offsets, order.ranges, strict=False)
-        for block in _read_range(pipeline, each, loaded, partial(note_input, offset, each))
+        for block in _read_range(pipeline, each, supply, partial(note_input, offset, each))
     )
     for operator in order.operators:
-        blocks = operator.apply(blocks, order.context, 0)
+        blocks = operator.apply(blocks, order.context, 0, supply.run)
     return _cut(blocks, bounds)
 
 
-def _mix(pipeline: Pipeline, wanted: Range, loaded: Iterator[Any], note: Note) -> Iterator[Block]:
+def _mix(pipeline: Pipeline, wanted: Range, supply: _Supply, note: Note) -> Iterator[Block]:
     spans: list[Rows] = []
-    while (item := next(loaded)) is not None:
+    while (item := next(supply.loaded)) is not None:
         if not isinstance(item, Window):
             spans.append(item)
             continue
@@ -238,7 +256,7 @@ def _mix(pipeline: Pipeline, wanted: Range, loaded: Iterator[Any], note: Note) -
         if pipeline.counts_are_known and window.rows != item.stop - item.start:
             raise _miscounted("A window", item.stop - item.start, window.rows)
         rows = window.rows_in(wanted)
-        blocks, spans = gather(spans, item.order(window.rows) if rows else None, rows), []
+        blocks, spans = gather(spans, item.order(window.rows) if rows else None, rows, supply.run), []
         if not rows:
             continue
         note(window, rows)

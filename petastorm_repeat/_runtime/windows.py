@@ -7,19 +7,22 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from petastorm_repeat._checks import warn_caller
-from petastorm_repeat._columns.block import Block
+from petastorm_repeat._columns.block import Block, RunAll
+from petastorm_repeat._columns.unmoved import Unmoved
 from petastorm_repeat._sources.base import Oversized, Rows
 
 _SWEEP_BYTES = 256 << 20
 
 
-def gather(spans: list[Rows], order: np.ndarray | None, rows: range) -> Iterator[Block]:
+def gather(spans: list[Rows], order: np.ndarray | None, rows: range, run: RunAll) -> Iterator[Block]:
     """These rows of the spans laid end to end and then put in order. It empties the list, to free them."""
     if not any(isinstance(span, Oversized) for span in spans):
         block = Block.concat([span for span in spans if isinstance(span, Block)])
         spans.clear()
         block = (
-            block.slice(rows.start, rows.stop) if order is None else block.take(order[rows.start : rows.stop])
+            block.slice(rows.start, rows.stop)
+            if order is None
+            else Unmoved.of(block, order[rows.start : rows.stop], run)
         )
         yield block
     elif order is None:

@@ -1,5 +1,6 @@
 """Image files, through OpenCV. Arrays are grey, RGB or RGBA; OpenCV's own order is BGR."""
 
+import contextlib
 import functools
 import struct
 from typing import Any
@@ -26,6 +27,8 @@ def decode_image(data: Any, out: np.ndarray | None = None) -> np.ndarray:
     encoded = np.frombuffer(data, np.uint8)
     if encoded.data[:2] == b"\xff\xd8":
         _check_jpeg(encoded.data)
+        if (image := _sound_colour_jpeg(encoded, out)) is not None:
+            return image
     image = _decoded(encoded, cv2.IMREAD_UNCHANGED)
     if out is None:
         return _swap_red_and_blue(image, image)
@@ -80,6 +83,20 @@ def encode_image(image: np.ndarray, extension: str, quality: int) -> bytearray:
     if not is_done:
         raise ValueError(f"OpenCV could not write an image of shape {image.shape} as {extension}")
     return bytearray(encoded)
+
+
+def _sound_colour_jpeg(encoded: np.ndarray, out: np.ndarray | None) -> np.ndarray | None:
+    """simplejpeg gives OpenCV's pixels in less time, as RGB and in place. None for any other JPEG."""
+    import simplejpeg
+
+    with contextlib.suppress(ValueError, KeyError):  # KeyError is its answer to a rare subsampling.
+        height, width, colours, _ = simplejpeg.decode_jpeg_header(encoded)
+        shape = height, width, 3
+        out = np.empty(shape, np.uint8) if out is None else out
+        if colours == "YCbCr" and (out.shape, out.dtype, out.flags.c_contiguous) == (shape, np.uint8, True):
+            simplejpeg.decode_jpeg(encoded, "RGB", buffer=out)
+            return out
+    return None
 
 
 def _decoded(encoded: np.ndarray, flag: int) -> np.ndarray:

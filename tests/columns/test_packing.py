@@ -75,10 +75,12 @@ def test_fixed_shapes_cost_no_function_call_for_each_element():
     assert [tuple(map(tensor_values, row)) for row in dataset] == [(1, b"a", [1]), (2, b"b", [2])]
 
 
-def test_numbers_are_not_copied():
-    block, fields, types = stored(c=np.arange(8.0))
-    (packed,) = Packer(fields, types, batched=True).pack(block, 4)
-    assert np.shares_memory(packed, block.columns["c"].chunk(0).to_numpy())
+@pytest.mark.parametrize("first", [0, 4])
+def test_numbers_are_copied_only_to_align_them(first):
+    block, fields, types = stored(c=pa.array(map(float, range(8))))
+    (packed,) = Packer(fields, types, batched=True).pack(block.slice(first), 4)
+    assert np.shares_memory(packed, block.columns["c"].chunk(0).to_numpy()) == (first == 0)
+    assert packed.ctypes.data % 64 == 0
 
 
 def test_rows_keep_their_own_lengths():

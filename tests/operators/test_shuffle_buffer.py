@@ -5,6 +5,7 @@ import pyarrow as pa
 import pytest
 
 from petastorm_repeat._columns import Block, contiguous
+from petastorm_repeat._columns.block import run_here
 from petastorm_repeat._operators import shuffle
 from petastorm_repeat._order.ranges import PassContext
 
@@ -35,7 +36,7 @@ def test_cells_stay_with_their_rows(size, monkeypatch):
     def shuffled():
         blocks = (block(range(first, first + 30)) for first in range(0, 150, 30))
         return Block.concat(
-            list(shuffle.SlidingShuffle(size, 0, True, 0).apply(blocks, PassContext(0, 0), 0))
+            list(shuffle.SlidingShuffle(size, 0, True, 0).apply(blocks, PassContext(0, 0), 0, run_here))
         )
 
     in_one_step = shuffled()

@@ -7,6 +7,7 @@ import re
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from typing import TypeVar
 
 from petastorm_repeat.errors import DataReadError
@@ -17,6 +18,7 @@ _Result = TypeVar("_Result")
 PAUSES = (0.1, 0.2, 0.4, 0.8, 1.6, 3.2)  # the longest wait before each retry, in seconds
 
 _TRIAL_ITEMS = 5
+_RUN_ITEMS = 100
 _LONG_WAIT = 0.001
 
 _PATH_FAULTS = (FileNotFoundError, NotADirectoryError, IsADirectoryError, DataReadError)
@@ -74,10 +76,15 @@ def in_parallel(work: Callable[[_Item], _Result], items: Sequence[_Item], thread
 def in_parallel_if_waiting(
     work: Callable[[_Item], _Result], items: Sequence[_Item], threads: int
 ) -> list[_Result]:
-    """For local files, which threads slow down on a disk and speed up on a network mount."""
+    """For local files, which many threads slow down on a disk and speed up on a network mount."""
     results, waits = [], 0
     for item in items[:_TRIAL_ITEMS]:
         wall, busy = time.perf_counter(), time.thread_time()
         results.append(work(item))
         waits += (time.perf_counter() - wall) - (time.thread_time() - busy) > _LONG_WAIT
-    return results + in_parallel(work, items[_TRIAL_ITEMS:], threads if 2 * waits > _TRIAL_ITEMS else 1)
+    rest = items[_TRIAL_ITEMS:]
+    if 2 * waits > _TRIAL_ITEMS:
+        return results + in_parallel(work, rest, threads)
+    # About half of the work holds the GIL, so a second thread helps and a third does not.
+    runs = [rest[first : first + _RUN_ITEMS] for first in range(0, len(rest), _RUN_ITEMS)]
+    return results + list(chain(*in_parallel(lambda run: list(map(work, run)), runs, min(threads, 2))))

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from petastorm_repeat._columns import Block, fill_column, normalize_column
+from petastorm_repeat._columns.bundles import number_bytes
 from petastorm_repeat._operators.base import Workers
 from petastorm_repeat._operators.fields import PADDING_FIELD, PASS_KEY, STORED_ROW, Fields
 from petastorm_repeat._operators.filter import Filter
@@ -272,9 +273,10 @@ class ParquetSource(Source):
 
     def _block(self, table: pa.Table, first_row: int) -> Block:
         stored_rows = {STORED_ROW: np.arange(first_row, first_row + table.num_rows)}
+        columns = dict(zip(table.column_names, table.columns, strict=True))
         with self.locating_errors(Block(stored_rows, table.num_rows)):
-            pairs = zip(table.schema, table.columns, strict=True)
-            columns = {field.name: normalize_column(column, field) for field, column in pairs}
+            for name in [name for name, column in columns.items() if not number_bytes(column)]:
+                columns[name] = normalize_column(columns[name], table.field(name))
         return Block(columns | stored_rows, table.num_rows)
 
     def _count_selected_rows(self) -> None:
