@@ -37,8 +37,8 @@ def write(url, rows):
         spark.createDataFrame(encoded, SCHEMA.as_spark_schema()).write.partitionBy("split").parquet(url)
 
 
-def as_example(batch):
-    return tf.cast(batch.image, tf.float32) / 255, batch.digit
+def as_example(row):
+    return tf.cast(row.image, tf.float32) / 255, row.digit
 
 
 def train(url):
@@ -50,11 +50,12 @@ def train(url):
     model.compile(tf.keras.optimizers.Adam(0.01), loss, metrics=["accuracy"])
 
     with make_reader(url, filters=[("split", "=", "train")], seed=0) as reader:
-        batches = make_petastorm_dataset(reader).shuffle(1000).batch(64)
-        model.fit(batches.map(as_example).repeat(EPOCHS), shuffle=False, verbose=0)
-        epochs = [[i for batch in batches for i in batch.id.numpy().tolist()] for _ in range(3)]
+        rows = make_petastorm_dataset(reader, vectorize=True).shuffle(1000)  # Its maps run on whole batches.
+        model.fit(rows.map(as_example).batch(64).repeat(EPOCHS), shuffle=False, verbose=0)
+        epochs = [[i for batch in rows.batch(64) for i in batch.id.numpy().tolist()] for _ in range(3)]
     with make_reader(url, filters=[("split", "=", "test")]) as reader:
-        _, accuracy = model.evaluate(make_petastorm_dataset(reader).batch(64).map(as_example), verbose=0)
+        test_set = make_petastorm_dataset(reader, vectorize=True).map(as_example).batch(64)
+        _, accuracy = model.evaluate(test_set, verbose=0)
     return accuracy, epochs
 
 

@@ -39,8 +39,9 @@ def write_digits(train_url, test_url):
     write_dataset(test_url, SCHEMA, (row for row in rows if not row["id"] % 5))
 
 
-def to_example(batch):
-    return tf.cast(batch.image, tf.float32) / 16, batch.digit
+def to_example(digits):
+    """Takes one row or a batch."""
+    return tf.cast(digits.image, tf.float32) / 16, digits.digit
 
 
 def build_model():
@@ -74,7 +75,7 @@ def main():
             model.fit(watched.map(to_example), shuffle=False, verbose=0)
 
         with make_reader(test_url) as reader:
-            test_set = make_petastorm_dataset(reader).batch(BATCH_SIZE).map(to_example)
+            test_set = make_petastorm_dataset(reader, vectorize=True).map(to_example).batch(BATCH_SIZE)
             _, accuracy = model.evaluate(test_set, verbose=0)
             print(f"Accuracy on {reader.num_rows} held-out digits: {accuracy:.1%}\n")
 

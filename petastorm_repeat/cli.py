@@ -148,7 +148,9 @@ def _profile(arguments: argparse.Namespace) -> int:
             if time.monotonic() >= end:
                 break
         stats = reader.stats()
-    speed = f"That is {stats.rows / stats.seconds:,.0f} rows a second, with nothing done to them."
+    speed = (
+        f"That is {stats.rows and stats.rows / stats.seconds:,.0f} rows a second, with nothing done to them."
+    )
     print(json.dumps(stats.to_dict(), indent=2) if arguments.json else f"{stats}\n{speed}")
     return 0
 

@@ -318,10 +318,10 @@ def test_keras_needs_no_steps_per_epoch(url):
     assert len(model.predict(dataset, verbose=0)) == ROWS
 
 
-@pytest.mark.filterwarnings("ignore:An NGram's windows stop")
 def test_an_ngram_is_a_dict_of_rows(url):
     ngram = NGram({-1: ["id"], 1: ["id", "x"]}, 1, "id")
-    batches = list(dataset_of(url, schema_fields=ngram).shuffle(9).batch(100))
+    with pytest.warns(UserWarning, match="An NGram's windows stop"):
+        batches = list(dataset_of(url, schema_fields=ngram).shuffle(9).batch(100))
     assert (batches[0][1].x == tf.cast(batches[0][-1].id + 2, tf.float64)).numpy().tolist() == [True] * 44
     assert batches[0][0] == ()
 
