@@ -13,6 +13,7 @@ from benchmarks import (
     remote,
     scaling,
     speed,
+    stats,
     tables,
     validator,
     virtual_shards,
@@ -24,6 +25,7 @@ SECTIONS = {
     "epochs": speed.over_epochs,
     "row-functions": speed.row_functions,
     "pytorch": speed.in_pytorch,
+    "stats": stats.measure,
     "release": release.measure,
     "memory": scaling.memory,
     "hidden-memory": scaling.hidden_memory,
@@ -45,6 +47,7 @@ SECTIONS = {
 def main():
     parser = argparse.ArgumentParser("scripts/benchmark", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS), help="sections to run")
+    parser.add_argument("--without", nargs="+", default=[], help="contenders to leave out, such as Grain")
     parser.add_argument("--repeats", type=int, default=5, help="runs of each contender")
     parser.add_argument("--scale", type=float, default=1.0, help="share of the rows, for a quick check")
     parser.add_argument("--against", default="da3ecf8", help="the commit of the release section")
@@ -54,7 +57,9 @@ def main():
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         data = (arguments.data or Path(scratch)).resolve()
-        settings = Settings(data, arguments.repeats, arguments.scale, arguments.against)
+        settings = Settings(
+            data, arguments.repeats, arguments.scale, arguments.against, tuple(arguments.without)
+        )
         results = {name: SECTIONS[name](settings) for name in arguments.only}
     if arguments.json:
         arguments.json.write_text(json.dumps(results, indent=2))

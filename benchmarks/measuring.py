@@ -31,6 +31,7 @@ class Settings:
     repeats: int
     scale: float
     against: str  # a commit
+    without: tuple[str, ...] = ()  # contenders
 
     def rows(self, full):
         return max(int(full * self.scale), 1)

@@ -84,6 +84,8 @@ def compare(settings, title, name, contenders):
     """Each with the first."""
     cases = {}
     for label, (arguments, share) in contenders.items():
+        if label in settings.without:
+            continue
         rows = settings.rows(WORKLOADS[name].rows * share)
         url = made(settings.data, name, rows).as_uri()
         cases[label] = {"url": url, "name": name, **arguments}, rows, arguments.get("num_epochs", 1)

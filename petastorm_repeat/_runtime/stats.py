@@ -62,9 +62,9 @@ class Stats:
 
 def stats_of(pool: Pool) -> Stats:
     steps, (rows, returns, waited, away) = pool.meter.steps, pool.meter.consumer
-    if not returns or not steps:
+    share = waited / (waited + away) if returns else 1
+    if not returns or (not steps and share >= _KEEPS_UP_BELOW):
         return Stats(steps, rows, waited + away, waited, None, "Too little has been read to name a limit.")
-    share = waited / (waited + away)
     if share < _KEEPS_UP_BELOW:
         limit = "consumer"
         advice = (

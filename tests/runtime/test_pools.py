@@ -3,12 +3,15 @@ import os
 import signal
 import subprocess
 import sys
+import threading
+from functools import partial
 
 import numpy as np
 import psutil
 import pytest
 
 from petastorm_repeat import TransformSpec, make_batch_reader, make_reader
+from petastorm_repeat._runtime.pool import Pool
 from petastorm_repeat.predicates import in_lambda
 from tests.support.datasets import ids_of, write_ids
 
@@ -96,3 +99,14 @@ with make_reader({url!r}, transform_spec=TransformSpec(slow), workers_count=2) a
         rows_after, errors = child.communicate()
     assert b"KeyboardInterrupt" in errors
     assert len(rows_after) < 100  # A worker's job is 256 rows.
+
+
+def test_shared_jobs_are_done_though_every_worker_is_waiting():
+    pool, released = Pool("thread", 1), threading.Event()
+    waiting = pool.submit(released.wait)
+    try:
+        assert pool.share([partial(pow, 2, power) for power in range(4)]) == [1, 2, 4, 8]
+        assert not waiting.done()
+    finally:
+        released.set()
+        pool.stop()

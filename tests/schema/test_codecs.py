@@ -261,3 +261,22 @@ def test_a_jpeg_must_be_whole_and_as_large_as_it_claims(progressive):
             decode_image(cell[:length])
     with pytest.raises(ValueError, match="claims 8000x8000"):
         decode_image(cell.replace(struct.pack(">HH", 48, 40), struct.pack(">HH", 8000, 8000), 1))
+
+
+@pytest.mark.parametrize("sampling", ["411", "420", "422", "440", "444"])
+@pytest.mark.parametrize("progressive", [0, 1])
+@pytest.mark.parametrize("shape", [(1, 1, 3), (17, 33, 3), (64, 48, 3), (9, 9)])
+def test_a_jpeg_has_the_pixels_that_opencv_gives(sampling, progressive, shape):
+    import cv2
+
+    options = [cv2.IMWRITE_JPEG_SAMPLING_FACTOR, getattr(cv2, f"IMWRITE_JPEG_SAMPLING_FACTOR_{sampling}")]
+    noise = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
+    data = cv2.imencode(".jpg", noise, [*options, cv2.IMWRITE_JPEG_PROGRESSIVE, progressive])[1]
+    expected = cv2.imdecode(data, cv2.IMREAD_UNCHANGED)
+    expected = expected[..., ::-1] if len(shape) == 3 else expected
+    with_stray_bytes = data.tobytes().replace(b"\xff\xda", b"\0\0\xff\xda", 1)
+    for cell in (data, with_stray_bytes):
+        np.testing.assert_array_equal(decode_image(cell), expected, strict=True)
+        np.testing.assert_array_equal(decode_image(cell, np.zeros(shape, np.uint8)), expected, strict=True)
+    with pytest.raises(ValueError, match="the field declares"):
+        decode_image(data, np.zeros((70, 70, 3), np.uint8))
