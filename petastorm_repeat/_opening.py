@@ -167,9 +167,8 @@ def _output(
         types = {name: types[plain] for name, plain in names.items() if plain in types}
     padding = PADDING_FIELD if options.has_padding else None
     mixed_fields = {field.name: field for field in mixed}
-    return Output(
-        fields.schema, fields.ngram, fields.delivered, mixed_fields, types, options.ragged_fields, padding
-    )
+    ragged = tuple(name for name in options.ragged_fields if name in fields.schema.fields)
+    return Output(fields.schema, fields.ngram, fields.delivered, mixed_fields, types, ragged, padding)
 
 
 def _threads(options: ReaderOptions, is_local: bool) -> int:

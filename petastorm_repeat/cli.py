@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import datetime
+import importlib
 import json
 import re
 import sys
@@ -138,7 +139,9 @@ def _audit_shard(arguments: argparse.Namespace, shard: int | None, progress: Pro
 
 
 def _profile(arguments: argparse.Namespace) -> int:
+    importlib.import_module("pandas")  # Or pyarrow would, and that would count as a step's time.
     options = _reader_options(arguments)
+    options |= {name: value for name in _PROFILE_OPTIONS if (value := getattr(arguments, name))}
     with (make_reader if arguments.rows else make_batch_reader)(
         arguments.url, schema_fields=arguments.columns, **options
     ) as reader:
@@ -230,6 +233,13 @@ _READER_OPTIONS: dict[str, dict[str, Any]] = {
     "table_version": {"type": _version, "help": "a Delta version, an Iceberg snapshot id, or an ISO time"},
     "split": {"help": "one split of a folder in Hugging Face's layout"},
 }
+_PROFILE_OPTIONS: dict[str, dict[str, Any]] = {
+    "ragged_fields": {
+        "action": "append",
+        "help": "a column whose lists differ in length; repeat for several",
+    },
+    "decode_images": {"type": _json, "help": 'JSON, such as {"image": [224, 224]}'},
+}
 _OPENING_OPTIONS = ("storage_options", "table_version", "split")
 
 
@@ -272,11 +282,11 @@ def _parser() -> argparse.ArgumentParser:
     profile.add_argument("url")
     profile.add_argument("--seconds", type=_positive, default=10, help="stop after this long; default: 10")
     profile.add_argument(
-        "--columns", action="append", help="read the columns with this pattern; default: all"
+        "--columns", action="append", help="a pattern of columns to read; repeat for several; default: all"
     )
     profile.add_argument("--rows", action="store_true", help="use make_reader, not make_batch_reader")
     options = profile.add_argument_group("reader options", "as make_batch_reader takes them")
-    for name, settings in _READER_OPTIONS.items():
+    for name, settings in (_READER_OPTIONS | _PROFILE_OPTIONS).items():
         if "shard_" not in name:
             options.add_argument(f"--{name.replace('_', '-')}", **settings)
 

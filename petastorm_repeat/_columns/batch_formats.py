@@ -52,9 +52,8 @@ def from_table(table: pa.Table, fields: Sequence[UnischemaField], stored: Mappin
         if field.name not in stored:
             column = _conformed(to_batch(column, field, ragged=None in field.shape or not field.shape), field)
         elif column.type != stored[field.name]:
-            problem = (
-                f"the transform made {column.type} of {stored[field.name]}. Declare that in edit_fields."
-            )
+            change = f"from {stored[field.name]} to {column.type}"
+            problem = f"the transform changed its type {change}. Declare that in edit_fields."
             raise CellError(field.name, None, problem)
         columns[field.name] = column
     return Block(columns, table.num_rows)

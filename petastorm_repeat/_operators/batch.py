@@ -33,10 +33,10 @@ class Chunk(NamedTuple):
 class Gauge:
     """Sizes chunks by what the operators that follow have made of earlier ones."""
 
-    def __init__(self, operators: Sequence[BlockOperator]):
+    def __init__(self, operators: Sequence[BlockOperator], max_rows: int):
         self._operators = operators
         self.is_guessing = not all(operator.knows_row_bytes for operator in operators)
-        self._max_rows = min((op.max_rows for op in operators), default=BlockOperator.max_rows)
+        self._max_rows = min([max_rows, *(op.max_rows for op in operators)])
         self._rows_seen, self._made_per_row = 0, 0.0
 
     def record(self, made: Block) -> int:

@@ -165,8 +165,10 @@ def _check(fields: Fields, arrow_schema: pa.Schema, options: ReaderOptions) -> N
     check_names("fill_nulls", options.fill_nulls, arrow_schema.names)
     for name, value in fields.fills.items():
         check_fill(value, arrow_schema.field(name).type, name)
-    check_names("ragged_fields", options.ragged_fields, fields.schema.fields)
-    if scalars := [name for name in options.ragged_fields if not fields.schema.fields[name].shape]:
+    gets_arrays = getattr(options.transform_spec, "batch_format", None) == "numpy"
+    known = {field.name: field for field in fields.selected if gets_arrays} | dict(fields.schema.fields)
+    check_names("ragged_fields", options.ragged_fields, known)
+    if scalars := [name for name in options.ragged_fields if not known[name].shape]:
         raise ValueError(f"ragged_fields must name list columns, but {scalars} hold scalars. Leave them out.")
 
 

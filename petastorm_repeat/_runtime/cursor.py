@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from petastorm_repeat._columns.block import Block
 from petastorm_repeat._meter import Timing
+from petastorm_repeat._operators.base import BlockOperator
 from petastorm_repeat._operators.batch import Chunk, Gauge
 from petastorm_repeat._order.state import State
 from petastorm_repeat._runtime.history import History
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from petastorm_repeat._runtime.runtime import Runtime
 
 # Makes a consumer's elements of a finished block, in a worker. All of them hold the same number of rows.
+# One that costs time by the row has a `max_rows`, as an operator does.
 Converter = Callable[[Block], Sequence[Any]]
 
 # Lets the consumer go on while the next window is mixed.
@@ -211,7 +213,7 @@ class Cursor:
                 "A reader that can only be read in sequence cannot go back to where this iterator stood, "
                 "after a checkpoint, an interrupt or newer iterations. Use petastorm_repeat's own reader."
             )
-        gauge = Gauge(pipeline.after_mixing)
+        gauge = Gauge(pipeline.after_mixing, getattr(self._convert, "max_rows", BlockOperator.max_rows))
         finish = partial(_finish, pipeline, pool, gauge, self._convert)
         jobs = (
             Job(partial(finish, chunk), chunk.nbytes, attrgetter("nbytes"), gauge.is_guessing)

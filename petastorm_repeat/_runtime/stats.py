@@ -17,7 +17,7 @@ _REMEDIES = {
     "mix": "select fewer columns in each source with schema_fields",
     "shuffle": "select fewer columns with schema_fields, or use a smaller shuffle buffer",
     "decode": "store smaller images or arrays, or give it more cores",
-    "transform": "make the function work on batches, or pass reader_pool_type='process' if it holds the GIL",
+    "transform": "make the function faster, or pass reader_pool_type='process' if it holds the GIL",
     "transform in processes": "make the function faster, or give it more cores and a higher workers_count",
     "ngram": "take fewer fields at each step, or give it more cores",
     "convert": "take larger batches in place of rows, or make a collate_fn faster",
@@ -31,7 +31,7 @@ class Stats:
     Attributes:
         steps: The `rows`, `bytes`, `seconds` and `cpu_seconds` of each step that has run, by name. They
             include what has been read ahead, and the seconds are summed over the workers.
-        rows: How many the consumer has been given.
+        rows: How many the consumer has been given. They are counted a chunk of many at a time.
         seconds: How long the consumer's loops have run.
         waited_seconds: How much of that they spent waiting for the reader.
         limit: The step that holds the loop back, or "consumer" if the reader keeps up. None if too little
@@ -63,17 +63,17 @@ class Stats:
 def stats_of(pool: Pool) -> Stats:
     steps, (rows, returns, waited, away) = pool.meter.steps, pool.meter.consumer
     share = waited / (waited + away) if returns else 1
-    if not returns or (not steps and share >= _KEEPS_UP_BELOW):
+    if not rows or not returns or (not steps and share >= _KEEPS_UP_BELOW):
         return Stats(steps, rows, waited + away, waited, None, "Too little has been read to name a limit.")
     if share < _KEEPS_UP_BELOW:
         limit = "consumer"
         advice = (
-            f"The reader keeps up, with {share:.0%} of the time spent waiting for it, so speed up what "
-            "follows it: the model, or tf.data calls that dataset.explain() shows to run row by row."
+            f"The reader keeps up, as your loop waits for only {share:.0%} of its time, so speed up what "
+            "follows it: the model, a DataLoader's collate_fn, or tf.data calls (see dataset.explain())."
         )
     else:
         limit = max(steps, key=lambda name: steps[name].seconds)
-        advice = f"The limit is the {limit} step, with {share:.0%} of the time spent waiting: "
+        advice = f"Your loop waits for {share:.0%} of its time, and the limit is the {limit} step: "
         advice += f"{_remedy(limit, steps[limit], pool)}."
     return Stats(steps, rows, waited + away, waited, limit, advice)
 

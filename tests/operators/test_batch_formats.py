@@ -118,7 +118,7 @@ def test_arrays_may_be_changed_in_place_and_used_again(url, tmp_path_factory):
         ("numpy", lambda arrays: arrays | {"new": arrays["id"]}, ValueError, r"added \['new'\]"),
         ("arrow", lambda table: table.select(["x"]), ValueError, r"left out \['id'\]"),
         ("arrow", lambda table: table.append_column("id", table["id"]), ValueError, "one column named 'id'"),
-        ("arrow", lambda table: table.set_column(0, "id", table["x"]), ValueError, "made double of int64"),
+        ("arrow", lambda table: table.set_column(0, "id", table["x"]), ValueError, "from int64 to double"),
     ],
 )
 def test_a_wrong_result_is_explained(url, batch_format, function, error, message):
@@ -150,3 +150,14 @@ def test_the_format_is_checked_and_old_pickles_have_one(url):
     old = TransformSpec(dict)
     del old.batch_format
     assert pickle.loads(pickle.dumps(old)).batch_format == "pandas"
+
+
+def test_arrays_may_consume_a_ragged_column(tmp_path):
+    def count(arrays):
+        return {"id": arrays["id"], "length": [len(tokens) for tokens in arrays["tokens"]]}
+
+    url = write_ids(tmp_path / "uneven", [4], tokens=lambda i: [7] * i)
+    spec = TransformSpec(count, [("length", np.int64, (), False)], ["tokens"], batch_format="numpy")
+    with make_batch_reader(url, transform_spec=spec, ragged_fields=["tokens"]) as reader:
+        assert next(reader).length.tolist() == [0, 1, 2, 3]
+        assert reader.ragged_fields == ()

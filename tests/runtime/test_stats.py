@@ -12,6 +12,7 @@ from petastorm_repeat._sources.parquet import Manifest
 from petastorm_repeat.cli import main
 from petastorm_repeat.ngram import NGram
 from tests.support.datasets import ids_of, write_ids
+from tests.support.images import file_of, picture
 
 ROWS, GROUPS, PAUSE = 200, 10, 0.05
 
@@ -54,7 +55,7 @@ def test_a_reset_and_a_copy_start_from_nothing(url):
 
 @pytest.mark.parametrize(
     ("pool", "remedy"),
-    [("thread", "'process'"), ("process", "make the function faster"), ("dummy", "'thread'")],
+    [("thread", "'process'"), ("process", "more cores"), ("dummy", "'thread'")],
 )
 def test_a_slow_transform_is_named(url, pool, remedy):
     options = {"transform_spec": TransformSpec(slowly), "reader_pool_type": pool, "workers_count": 1}
@@ -135,3 +136,15 @@ def test_profile(url, capsys):
     assert main(["profile", url, "--rows"]) == 0
     assert f"took {ROWS} rows" in capsys.readouterr().out
     assert main(["profile", url, "--columns", "y"]) == 2
+
+
+def test_profile_names_no_limit_without_rows(url, capsys):
+    assert main(["profile", url, "--filters", '[["id", "<", 0]]', "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["limit"] is None
+
+
+def test_profile_takes_uneven_lists_and_image_files(tmp_path, capsys):
+    url = write_ids(tmp_path, [5], tokens=lambda i: [1] * i, photo=lambda _: file_of(picture(9, 9)))
+    options = ["--ragged-fields", "tokens", "--decode-images", '{"photo": [100, 100]}', "--json"]
+    assert main(["profile", url, *options]) == 0
+    assert json.loads(capsys.readouterr().out)["steps"]["decode"]["bytes"] > 5 * 100 * 100 * 3

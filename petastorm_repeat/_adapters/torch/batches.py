@@ -43,6 +43,8 @@ class BatchConverter:
         self._output, self._batch_size, self._collate_fn = output, batch_size, collate_fn
         self._pins = pin_memory and torch.cuda.is_available()
         self._paddings = _paddings(output, pad_value)
+        if collate_fn is not None:
+            self.max_rows = 1024
 
     def __call__(self, block: Block) -> list[Any]:
         if self._collate_fn is None:

@@ -22,6 +22,8 @@ class TorchConverter:
         self._steps = (
             None if output.ngram is None else range(min(output.ngram.fields), max(output.ngram.fields) + 1)
         )
+        if kind == "rows":
+            self.max_rows = 1 << 14
         # This field is ours and is meant as a mask, so it is spared Petastorm's promotion to uint8.
         self._padding = output.padding_field
         self._ragged = {

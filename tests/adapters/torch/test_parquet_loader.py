@@ -171,3 +171,12 @@ def test_buckets_pad_less_and_resume_from_another_ranks_state(url, monkeypatch, 
 def test_what_does_not_fit_is_refused(url, options, message):
     with pytest.raises(ValueError, match=message):
         make_parquet_loader(url, 10, **options)
+
+
+def test_a_collate_fn_runs_in_several_threads_at_once(tmp_path, monkeypatch):
+    monkeypatch.setattr("petastorm_repeat._opening.usable_cores", lambda: 2)
+    both = threading.Barrier(2, timeout=30)
+    with make_parquet_loader(
+        write_ids(tmp_path / "many", [4096]), 1024, collate_fn=lambda _: both.wait()
+    ) as loader:
+        assert sorted(loader) == [0, 0, 1, 1]

@@ -74,6 +74,10 @@ def _results(op: tf.Operation, given: list[Finding], has_row_axis: bool) -> list
 
 def _why_not_the_same(op: tf.Operation, given: list[Finding]) -> str | None:
     dtype = op.inputs[0].dtype
+    if op.type in ("Max", "Min", "Maximum", "Minimum") and dtype.is_floating:
+        has_no_zero = op.type in _ELEMENTWISE and any(_constant(each, 0).all() for each in op.inputs)
+        if not has_no_zero:
+            return f"its op {op.type} may choose differently between 0.0 and -0.0 on a batch"
     if op.type in _ROUNDED or dtype.is_complex or (op.type in _REDUCTIONS and dtype.is_floating):
         return f"its op {op.type} may round differently on a batch"
     if not (op.type in _ELEMENTWISE | _JOINS or (op.type in _ON_THE_FIRST and not any(given[1:]))):
