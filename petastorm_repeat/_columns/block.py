@@ -61,11 +61,12 @@ class Block:
 
     @classmethod
     def concat(cls, blocks: Sequence[Block]) -> Block:
-        filled = [block for block in blocks if block.num_rows] or blocks[:1]
-        if len(filled) == 1:
-            return filled[0]
-        columns = {name: _concat([block.columns[name] for block in filled]) for name in filled[0].columns}
-        return cls(columns, sum(block.num_rows for block in filled))
+        first, *rest = [block for block in blocks if block.num_rows] or blocks[:1]
+        return first.followed_by(rest) if rest else first
+
+    def followed_by(self, blocks: Sequence[Block]) -> Block:
+        columns = {name: _concat([block.columns[name] for block in (self, *blocks)]) for name in self.columns}
+        return Block(columns, self.num_rows + sum(block.num_rows for block in blocks))
 
     @property
     def nbytes(self) -> int:

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from petastorm_repeat import make_batch_reader
 from petastorm_repeat._columns import Block, block, bundles
 from petastorm_repeat._columns.block import run_here
+from petastorm_repeat._columns.table_block import TableBlock
 from petastorm_repeat._columns.unmoved import Unmoved, end_to_end
 from petastorm_repeat._operators import shuffle
 from petastorm_repeat._order.ranges import PassContext
@@ -23,11 +24,16 @@ COLUMNS = {
     "wide": (lambda i: [float(i)] * 20, pa.large_list(pa.float32())),
     "large": (lambda i: 2**63 + i, pa.uint64()),
 }
+WIDTHS = {"small": 1, "with nulls": 4, "large": 8}
 
 
-def block_of(ids):
+def block_of(ids, in_a_table=False):
     columns = {name: pa.array(map(cell, ids), kind) for name, (cell, kind) in COLUMNS.items()}
-    return Block({"id": np.array(ids, np.int64), **columns}, len(ids))
+    others = {"id": np.array(ids, np.int64)} | {n: c for n, c in columns.items() if n not in WIDTHS}
+    block = (
+        TableBlock.of(pa.table(columns), WIDTHS, others) if in_a_table else Block(others | columns, len(ids))
+    )
+    return block.select(["id", *COLUMNS])
 
 
 def assert_holds(found, ids):
@@ -45,7 +51,7 @@ def parts(draw, most=6):
         stored = list(range(100 * number, 100 * number + draw(st.integers(1, most))))
         rows = draw(st.none() | st.permutations(range(len(stored))))
         rows = rows and rows[draw(st.integers(0, len(rows) - 1)) :]
-        blocks.append(Unmoved.of(block_of(stored), rows and np.array(rows), run_here))
+        blocks.append(Unmoved.of(block_of(stored, draw(st.booleans())), rows and np.array(rows), run_here))
         ids += stored if rows is None else [stored[row] for row in rows]
     return blocks, ids
 
@@ -81,6 +87,22 @@ def test_a_sliding_shuffle_has_one_order_whether_or_not_its_input_has_moved(draw
         patch.setattr(shuffle, "_SMALL_STEP_BYTES", 1)
         found = shuffled(blocks)
     assert_holds(found.select(["id", *COLUMNS]), expected)
+
+
+def test_a_block_in_a_table_behaves_as_a_plain_one():
+    def outcomes(whole):
+        new = np.arange(5)
+        edits = [whole.with_columns({name: new}) for name in ("small", "text", "new")]
+        choices = [
+            whole.select(names) for names in (["large", "text"], ["large", "id", "small", "with nulls"])
+        ]
+        cuts = [whole.slice(*bounds) for bounds in [(1, 3), (2,), (7, 9), (0, 9)]]
+        return [
+            (each.num_rows and each.nbytes, list(pa.table(dict(each.columns)).to_pydict().items()))
+            for each in (*edits, *choices, *cuts)
+        ]
+
+    assert outcomes(block_of(range(5), in_a_table=True)) == outcomes(block_of(range(5)))
 
 
 def test_two_shuffles_move_fewer_values_than_one_after_the_other(tmp_path, monkeypatch):

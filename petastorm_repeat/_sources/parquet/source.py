@@ -11,7 +11,8 @@ import numpy as np
 import pyarrow as pa
 
 from petastorm_repeat._columns import Block, fill_column, normalize_column
-from petastorm_repeat._columns.bundles import number_bytes
+from petastorm_repeat._columns.buffers import NUMBER_DTYPES
+from petastorm_repeat._columns.table_block import TableBlock
 from petastorm_repeat._operators.base import Workers
 from petastorm_repeat._operators.fields import PADDING_FIELD, PASS_KEY, STORED_ROW, Fields
 from petastorm_repeat._operators.filter import Filter
@@ -47,6 +48,7 @@ class ParquetSource(Source):
         self._manifest, self._workers, self._cache = selection.manifest, workers, cache
         rows, group_bytes = self._manifest.group_rows, self._manifest.group_bytes
         self._first_row = np.cumsum(rows) - rows
+        self._kinds: dict[tuple[str, ...], tuple[dict[str, int], list[str]]] = {}
         self._may_split = fields.ngram is None  # An NGram must see a whole group.
         self._is_large = (group_bytes > LARGE_GROUP_BYTES) & self._may_split
         piece_rows = np.where(self._is_large, PIECE_BYTES * rows // np.maximum(group_bytes, 1), rows)
@@ -235,7 +237,7 @@ class ParquetSource(Source):
     def _selected_rows(self, block: Block, group: int) -> np.ndarray:
         filters, rows = self._selection.filters, np.arange(block.num_rows)
         if filters is not None and self._selection.needs_filters[group]:
-            rows = rows[filters.mask(pa.table(block.select(filters.columns).columns))]
+            rows = rows[filters.mask(pa.table(dict(block.select(filters.columns).columns)))]
         if self._filter is not None and self._selection.needs_predicate[group] and len(rows):
             asked = block.select([*self._filter.predicate.get_fields(), STORED_ROW])
             asked = asked if len(rows) == block.num_rows else asked.take(rows)
@@ -273,11 +275,17 @@ class ParquetSource(Source):
 
     def _block(self, table: pa.Table, first_row: int) -> Block:
         stored_rows = {STORED_ROW: np.arange(first_row, first_row + table.num_rows)}
-        columns = dict(zip(table.column_names, table.columns, strict=True))
+        widths, others = self._kinds_of(table.schema)
         with self.locating_errors(Block(stored_rows, table.num_rows)):
-            for name in [name for name, column in columns.items() if not number_bytes(column)]:
-                columns[name] = normalize_column(columns[name], table.field(name))
-        return Block(columns | stored_rows, table.num_rows)
+            columns = {name: normalize_column(table[name], table.field(name)) for name in others}
+        return TableBlock.of(table, widths, columns | stored_rows)
+
+    def _kinds_of(self, schema: pa.Schema) -> tuple[dict[str, int], list[str]]:
+        """The width of each column of numbers, and the other columns. A name has one type in all groups."""
+        if (names := tuple(schema.names)) not in self._kinds:
+            widths = {f.name: NUMBER_DTYPES[f.type.id].itemsize for f in schema if f.type.id in NUMBER_DTYPES}
+            self._kinds[names] = widths, [name for name in names if name not in widths]
+        return self._kinds[names]
 
     def _count_selected_rows(self) -> None:
         def count(group: int) -> int:
