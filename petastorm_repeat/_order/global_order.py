@@ -22,7 +22,7 @@ from petastorm_repeat._order.spans import Span, Spans
 from petastorm_repeat._order.state import State
 
 # A window has many rounds, or its spans would be too short to read well. No order depends on how many.
-_MOST_ROUNDS, _ROUNDS_BYTES = 8192, 48 << 20
+_MOST_ROUNDS, _ROUNDS_BYTES = 4096, 32 << 20
 
 
 @dataclass(frozen=True)
