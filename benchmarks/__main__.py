@@ -51,7 +51,7 @@ def main():
     parser.add_argument("--repeats", type=int, default=5, help="runs of each contender")
     parser.add_argument("--scale", type=float, default=1.0, help="share of the rows, for a quick check")
     parser.add_argument("--against", default="da3ecf8", help="the commit of the release section")
-    parser.add_argument("--data", type=Path, help="keep the generated data, about 10 GB, in this folder")
+    parser.add_argument("--data", type=Path, help="keep the generated data, about 16 GB, in this folder")
     parser.add_argument("--json", type=Path, help="write all results here")
     parser.add_argument("--plot", type=Path, help="a folder for the plots of speed and mixing")
     arguments = parser.parse_args()
