@@ -54,6 +54,15 @@ def pytest_collection_modifyitems(config, items):
     items[:] = filter(belongs_here, items)
 
 
+@pytest.fixture(autouse=True)
+def global_seed_unset():
+    """An unseeded shuffle() follows TensorFlow's global seed, so no test may leave one to the next."""
+    yield
+    tf = sys.modules.get("tensorflow")
+    if tf and tf.compat.v1.random.get_seed(None)[0] is not None:
+        tf.random.set_seed(None)
+
+
 @pytest.fixture(scope="session")
 def shared_data():
     folder = ROOT.parent / "shared" / "data"

@@ -4,7 +4,6 @@ import sys
 from itertools import islice
 
 import pytest
-import tensorflow as tf
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import run_state_machine_as_test
@@ -23,7 +22,6 @@ WITHOUT_SHRINKING = [Phase.generate]  # It would take minutes.
 
 @pytest.fixture(scope="module")
 def urls(tmp_path_factory):
-    tf.random.set_seed(None)  # An unseeded reader's shuffle() would follow it, and its seeded twin's not.
     return {
         rows: write_ids(tmp_path_factory.mktemp("data"), sizes, **COLUMNS)
         for rows, sizes in GROUP_SIZES.items()

@@ -181,10 +181,7 @@ def test_the_arguments_of_shuffle_keep_their_meaning(url, before):
     assert len(orders(run(seed=0))) == 2
     assert len(orders(run(reshuffle_each_iteration=False))) == 1
     tf.random.set_seed(5)
-    try:
-        assert run() == run()
-    finally:
-        tf.random.set_seed(None)
+    assert run() == run()
 
 
 def test_mixing_is_that_of_tf_data(tmp_path):
