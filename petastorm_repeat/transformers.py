@@ -158,10 +158,10 @@ class Trainer(transformers.Trainer):
 
 
 def _with_true_length(loader: Any) -> Any:
-    """accelerate's shard of a dataset rounds its length up, so the repeated rows would not be cut off."""
+    """accelerate's shard of a dataset has one rank's length, rounded up, so repeated rows would be kept."""
     if isinstance(dataset := getattr(loader.dataset, "dataset", None), ReaderDataset):
         with contextlib.suppress(TypeError):  # Its length is not known.
-            loader.dataset.total_length = len(dataset)
+            loader.dataset.total_dataset_length = len(dataset)
     return loader
 
 

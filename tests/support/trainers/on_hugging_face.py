@@ -66,7 +66,8 @@ def evaluating(run):
     for dispatches in (True, False):
         dataset = ReaderDataset(make_reader(run.url, shuffle_row_groups=False))
         args = arguments(run.folder, run.batch_size, accelerator_config={"dispatch_batches": dispatches})
-        assert Trainer(Model(), args).predict(dataset).predictions[-1].tolist() == list(range(ROWS))
+        predicted = Trainer(Model(), args).predict(dataset).predictions[-1].tolist()
+        assert predicted == list(range(ROWS)), (dispatches, predicted)
     return []
 
 
