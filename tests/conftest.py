@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 import shutil
@@ -52,6 +53,10 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not belongs_here(item)])
     items[:] = filter(belongs_here, items)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full garbage collection would walk all of TensorFlow's and PyTorch's objects.
 
 
 @pytest.fixture(autouse=True)

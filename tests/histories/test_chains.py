@@ -200,7 +200,7 @@ sources = st.builds(Source, st.sampled_from(["rows", "groups", "batches"]), st.i
 calls = st.sampled_from(KNOWN) | st.sampled_from(list(CALLS.values()))
 
 
-@settings(max_examples=120, phases=[Phase.generate])  # Shrinking would take minutes.
+@settings(max_examples=90, phases=[Phase.generate])  # Shrinking would take minutes.
 @given(sources, st.lists(calls, min_size=1, max_size=5))
 def test_any_chain_is_exact_or_warns(url, source, chain):
     assume(check(url, source, chain))

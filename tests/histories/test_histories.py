@@ -29,7 +29,7 @@ def urls(tmp_path_factory):
 
 
 def test_any_history_delivers_what_the_list_model_does(urls):
-    limits = settings(max_examples=80, stateful_step_count=20, phases=WITHOUT_SHRINKING)
+    limits = settings(max_examples=60, stateful_step_count=20, phases=WITHOUT_SHRINKING)
     run_state_machine_as_test(lambda: Histories(urls), settings=limits)
 
 

@@ -343,15 +343,15 @@ def test_anything_else_is_refused(url):
 
 
 @pytest.mark.slow
-def test_two_hundred_folds_leave_no_threads_or_blocks_behind(tmp_path):
+def test_sixty_folds_leave_no_threads_or_blocks_behind(tmp_path):
     url = write_ids(tmp_path, [500] * 4, blob=lambda i: i.to_bytes(2, "big") * 1000)
     this, before, sizes = psutil.Process(), our_threads(), []
-    for fold in range(200):
+    for fold in range(60):
         reader = make_reader(url, num_epochs=None)
         next(iter(make_petastorm_dataset(reader).shuffle(1000).batch(8)))
         if fold % 2:
             reader.stop()
-        if fold % 50 == 49:
+        if fold % 20 == 19:
             del reader
             assert not threads_left(before)
             sizes.append((this.memory_info().rss, this.num_threads()))

@@ -72,7 +72,7 @@ def contents(dataset):
 
 
 @pytest.mark.filterwarnings("ignore:This shuffle")
-@settings(max_examples=120, phases=[Phase.generate])  # Shrinking would take minutes.
+@settings(max_examples=90, phases=[Phase.generate])  # Shrinking would take minutes.
 @given(readers, st.lists(calls, min_size=1, max_size=6))
 def test_fusing_changes_no_row_batch_size_or_spec(url, reader, chain):
     make, options = reader

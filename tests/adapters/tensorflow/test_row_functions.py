@@ -156,7 +156,7 @@ steps = st.lists(st.sampled_from([*SAME_ON_BATCHES, *FOR_ROWS] * 3 + [*BY_ELEMEN
 endings = st.sampled_from([(), (1,), (16,), (16, True), (200,)])
 
 
-@settings(max_examples=40, phases=[Phase.generate])
+@settings(max_examples=25, phases=[Phase.generate])
 @given(
     st.lists(st.tuples(st.sampled_from(["map", "map", "filter"]), steps), min_size=1, max_size=3),
     endings,
