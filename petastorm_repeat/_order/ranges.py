@@ -102,7 +102,8 @@ class CountedWindow(NamedTuple):
 
     def rest_of(self, wanted: Range, row: int) -> Range:
         """What is left of a range from that row of this window on."""
-        position = self.start + row * (self.stop - self.start) // self.rows
+        # Where there are fewer rows than positions, the next row may lie past the range's end.
+        position = min(self.start + row * (self.stop - self.start) // self.rows, wanted.stop)
         return wanted._replace(start=position, skip=row - self._row_at(position))
 
     def _row_at(self, position: int) -> int:

@@ -81,7 +81,10 @@ def _acquire(filesystem: pafs.FileSystem, root: str, path: str) -> None:
 
 def _rivals(store: Store, root: str, own: str) -> dict[str, int]:
     store.forget_listings()
-    entries = store.entries(root, recursive=False)
+    while True:
+        with contextlib.suppress(FileNotFoundError):  # The claim's holder moved a file during the listing.
+            entries = store.entries(root, recursive=False)
+            break
     if entries is None:
         raise vanished(root)
     return {

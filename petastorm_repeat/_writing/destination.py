@@ -33,7 +33,10 @@ class Destination:
         self.staging = posixpath.join(root, f"_temporary-{token}")
         self._retired = posixpath.join(root, f"_replaced-{token}")
         self._store = Store(filesystem)
-        found = files_in(self._store, root)
+        try:
+            found = files_in(self._store, root)
+        except FileNotFoundError as error:  # A file was moved during the listing.
+            raise other_writer(root) from error
         self._is_new = found is None
         with if_allowed():
             if self._is_new and filesystem.get_file_info(root).is_file:

@@ -1,6 +1,8 @@
 """Two writers in one folder: one wins, and the other is told."""
 
+import contextlib
 import itertools
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -75,3 +77,27 @@ def test_writers_that_finish_together(tmp_path, overwrite):
             jobs = [pool.submit(wins, folder, ids(writer), overwrite=overwrite) for writer in range(4)]
         (winner,) = [writer for writer, job in enumerate(jobs) if job.result()]
         assert_holds_only(folder, range(4 * winner, 4 * winner + 4))
+
+
+@pytest.mark.parametrize("when", ["opening", "claiming"])
+def test_a_file_may_be_moved_while_the_folder_is_listed(tmp_path, monkeypatch, when):
+    marker, scandir = tmp_path / "INCOMPLETE-WRITE.txt", os.scandir
+
+    @contextlib.contextmanager
+    def list_then_move(folder):
+        with scandir(folder) as scan:
+            entries = list(scan)
+        marker.unlink(missing_ok=True)
+        yield entries
+
+    def ids():
+        yield from IDS[0]
+        marker.touch()
+
+    if when == "opening":
+        marker.touch()
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "scandir", list_then_move)
+        assert wins(tmp_path, ids()) == (when == "claiming")
+    if when == "claiming":
+        assert_holds_only(tmp_path, IDS[0])
