@@ -139,8 +139,8 @@ def test_a_time_chooses_a_version(table):
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"table_version": 7}, DataReadError, "Cannot open version 7 of the Delta table"),
-        ({"table_version": -1}, DataReadError, "Cannot open version -1"),
+        ({"table_version": 7}, DataReadError, "Cannot open version 7 of the Delta table.*from 0 to 1[.]"),
+        ({"table_version": -1}, DataReadError, "Cannot open version -1.*from 0 to 1[.]"),
         ({"table_version": "1"}, ValueError, "table_version must be an integer"),
         ({"split": "train"}, ValueError, "A table has no splits"),
         ({"filters": [("absent", "=", 1)]}, ValueError, "does not have"),
@@ -161,6 +161,14 @@ def test_a_vacuumed_file_is_a_clear_error(table):
     next(table.glob("deletion_vector_*")).unlink()
     with pytest.raises(DataReadError, match=r"deletion_vector_.*VACUUM"):
         make_reader(table)
+
+
+def test_a_version_whose_log_has_expired_is_a_clear_error(table):
+    DeltaTable(table).create_checkpoint()
+    (table / "_delta_log" / f"{0:020}.json").unlink()
+    assert ids_in(table) == LIVE
+    with pytest.raises(DataReadError, match=r"Cannot open version 0 .*Open a later table_version"):
+        make_reader(table, table_version=0)
 
 
 @pytest.mark.parametrize("feature", ["teleport", "variantShredding-preview"])

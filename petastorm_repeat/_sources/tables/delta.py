@@ -57,7 +57,7 @@ def open_table(
     filesystem, root = resolve(origin.url, filesystem=filesystem, storage_options=storage_options)
     store = Store(filesystem)
     with _explained(origin):
-        opened = origin.open()
+        opened = _opened(origin)
         if isinstance(version, datetime.datetime):
             opened.load_as_version(version)
             _check_is_as_old(opened.version(), version, store, root)
@@ -76,6 +76,22 @@ def _origin(table: Any, filesystem: Any) -> DeltaVersion:
         options = table._storage_options  # noqa: SLF001  Nothing public tells them.
         return DeltaVersion(_plain(table.table_uri), options, table.version())
     return table if isinstance(table, DeltaVersion) else DeltaVersion(*url_and_options(table, filesystem))
+
+
+def _opened(origin: DeltaVersion) -> deltalake.DeltaTable:
+    """deltalake does not tell a version that never was from one that has been removed."""
+    try:
+        return origin.open()
+    except (DeltaError, OverflowError) as error:
+        if origin.number is None:
+            raise
+        newest = replace(origin, number=None).open().version()
+        if 0 <= origin.number <= newest:
+            raise
+        raise DataReadError(
+            f"Cannot open version {origin.number} of the Delta table {origin.url}: its versions go from 0 to "
+            f"{newest}. Pass one of those as table_version, or leave it out for the newest."
+        ) from error
 
 
 def _plain(uri: str) -> str:
