@@ -154,10 +154,12 @@ def join(tables: Sequence[pa.Table], schema: pa.Schema | None = None) -> pa.Tabl
     try:
         alike = [table if table.schema == schema else table.cast(schema) for table in filled]
     except pa.ArrowInvalid as error:
-        raise TypeError(
-            f"Integer keys must fit one 64-bit type, signed or not: {error}. {_REMEDY}"
-        ) from error
+        raise mixed_signs(str(error)) from error
     return pa.concat_tables(alike) if alike else schema.empty_table()
+
+
+def mixed_signs(problem: str) -> TypeError:
+    return TypeError(f"Integer keys must fit one 64-bit type, signed or not: {problem}. {_REMEDY}")
 
 
 def digest(table: pa.Table) -> str:

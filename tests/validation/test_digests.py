@@ -78,6 +78,14 @@ def test_parts_that_change_places_between_keys():
     assert_named([(1, 2)], [(2, 1)], key=["a", "b"])
 
 
+@pytest.mark.parametrize("keep", ["samples", "digest"])
+@pytest.mark.parametrize("step", [1, -1])
+def test_an_unsigned_key_that_wrapped_round_is_named(keep, step):
+    expected, delivered = ([2**64 - 5, 2], [-5, 2])[::step]
+    with pytest.raises(TypeError, match=r"one 64-bit type.* -5 .*row_id_field"):
+        worker(expected, delivered, keep=keep)
+
+
 def test_a_long_text_is_checked_whole_and_named_by_its_start():
     folder = "é" * 19 + "/" + "é" * 20
     (epoch,) = digested([folder + "a", folder + "b"], [(folder + "a").encode()] * 2).epochs

@@ -39,6 +39,16 @@ def test_the_stored_sample_still_opens():
     ]
 
 
+def test_the_stored_sample_merges_with_a_new_report():
+    expected = [(0, "a"), (1, "b"), (2, "c"), (3, "d")]
+    new = worker(expected, [], expected[1:], key=["id", "name"])
+    epochs = [epoch for epoch in EpochReport.merge([SAMPLE, new]).epochs if epoch.number is not None]
+    assert [(e.duplicates, e.missing, e.unexpected) for e in epochs] == [
+        ({}, [], []),
+        ({(0, "a"): 2}, [], [(9, "é")]),
+    ]
+
+
 def test_one_workers_peek_does_not_misalign_the_merge():
     def watched(deals, peeks):
         validator = EpochValidator("id", range(4))
