@@ -67,6 +67,11 @@ def rows(url, **options):
     return make_petastorm_dataset(make_reader(url, **options))
 
 
+def shuffled(url, seed):
+    """Four row groups alone have just 24 orders, so two unseeded epochs would often be alike."""
+    return rows(url, seed=seed, shuffle_rows=True)
+
+
 def usual(url, **options):
     return rows(url, **options).shuffle(10).batch(4).map(as_example)
 
@@ -91,11 +96,11 @@ PIPELINES = {
     "map between": (lambda url, seed: rows(url, seed=seed).shuffle(10).map(as_example).batch(4), {}),
     "steps given": (lambda url, seed: usual(url, seed=seed), {"steps_per_epoch": 6}),
     "repeat last": (
-        lambda url, seed: rows(url, seed=seed).map(as_example).batch(4).shuffle(3).repeat(),
+        lambda url, seed: shuffled(url, seed).map(as_example).batch(4).shuffle(3).repeat(),
         {"steps_per_epoch": 6},
     ),
     "repeat after map": (
-        lambda url, seed: rows(url, seed=seed).map(as_example).batch(4).repeat(),
+        lambda url, seed: shuffled(url, seed).map(as_example).batch(4).repeat(),
         {"steps_per_epoch": 6},
     ),
     "batches span epochs": (
