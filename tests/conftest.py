@@ -37,7 +37,9 @@ os.environ.update(
     PYSPARK_PYTHON=sys.executable,
     TF_CPP_MIN_LOG_LEVEL="3",
     TF_ENABLE_ONEDNN_OPTS="0",
-    PYTHONPATH=str(ROOT),
+    PYTHONPATH=os.pathsep.join([str(ROOT), str(ROOT / "tests" / "support" / "startup")]),
+    # Spark's jobs here are too short to repay the JVM's optimising compiler, or its collector's threads.
+    JAVA_TOOL_OPTIONS=f"-XX:TieredStopAtLevel=1 -XX:+UseSerialGC {os.environ.get('JAVA_TOOL_OPTIONS', '')}",
 )
 
 settings.register_profile(

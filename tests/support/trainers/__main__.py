@@ -4,6 +4,7 @@ Each run leaves FOLDER/TRAINER/RUN/RANK.json. A run is named "2" if it is whole 
 "2-first-1" if it goes on from that run's checkpoint on one.
 """
 
+import gc
 import importlib
 import json
 import logging
@@ -69,6 +70,7 @@ def counts_of(trainer):
     return {before for before, _ in getattr(module, "MOVES", {}).get(trainer, [(1, 1), (2, 2)])}
 
 
+gc.freeze()  # Or each forked process would walk, and so copy, all the frameworks' objects.
 logging.disable(logging.WARNING)
 os.environ["OMP_NUM_THREADS"] = "1"
 launch(1, whole(1))
