@@ -61,6 +61,12 @@ def pytest_collection_finish():
     gc.freeze()  # Or each full garbage collection would walk all of TensorFlow's and PyTorch's objects.
 
 
+def pytest_runtest_logfinish():
+    """To destroy a tf.data iterator can take as long as it has lived, so none is left for a later test."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def global_seed_unset():
     """An unseeded shuffle() follows TensorFlow's global seed, so no test may leave one to the next."""

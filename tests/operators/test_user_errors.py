@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from petastorm_repeat import TransformSpec, make_batch_reader, make_petastorm_dataset, make_reader
+from petastorm_repeat import TransformSpec, make_batch_reader, make_reader
 from petastorm_repeat.predicates import in_lambda
 from tests.support.datasets import write_ids
 
@@ -58,6 +58,8 @@ def test_the_file_and_the_row_are_named(url, make, options, rows, pool):
 
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="Python prints notes from 3.11 on")
 def test_the_place_reaches_tensorflow(url):
+    from petastorm_repeat import make_petastorm_dataset  # At the top, each worker process would import it.
+
     dataset = make_petastorm_dataset(make_reader(url, transform_spec=TransformSpec(check_row)))
     with pytest.raises(Exception, match=r"(?s)no such picture.*row 3 of row group 1 of"):
         list(dataset)

@@ -39,11 +39,16 @@ def wheel(repository, tmp_path_factory):
     return next(folder.glob("*.whl"))
 
 
-@pytest.mark.parametrize("kind", ["wheel", "git"])
-def test_an_install_runs_the_main_job_outside_the_checkout(kind, wheel, repository, tmp_path):
+def install(source, site):
+    """Returns the contents of the package's files."""
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--no-compile", "--target", site, source)
+    files = filter(Path.is_file, (site / "petastorm_repeat").rglob("*"))
+    return {path.relative_to(site): path.read_bytes() for path in files}
+
+
+def test_an_install_from_git_or_a_wheel_runs_the_main_job_outside_the_checkout(wheel, repository, tmp_path):
     site = tmp_path / "site"
-    source = wheel if kind == "wheel" else f"git+{repository.as_uri()}"
-    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, source)
+    assert install(f"git+{repository.as_uri()}", site) == install(wheel, tmp_path / "from_wheel")
     elsewhere = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
     found = run(sys.executable, "-c", "import petastorm_repeat as p; print(p.__file__)", **elsewhere)
     assert Path(found.strip()).parent == site / "petastorm_repeat"
