@@ -24,20 +24,7 @@ import keras
 import tensorflow as tf
 
 from tests.released import backups, checkpoints, datasets, large, loaders, orders, states, surface
-from tests.released.samples import ARCHIVE, DATA, ENVIRONMENT, ROOT, SAMPLES, unpacked
-
-
-def add(name, cases, make, folder=SAMPLES):
-    """Writes one line for each case, and tells whether any was new."""
-    path = folder / f"{name}.json"
-    samples = json.loads(path.read_text()) if path.exists() else {}
-    missing = [case for case in cases if case not in samples]
-    for case in missing:
-        print(f"{name}: {case}")
-        samples[case] = make(case)
-    compact = partial(json.dumps, separators=(",", ":"))
-    path.write_text("{\n" + ",\n".join(f"{compact(k)}:{compact(v)}" for k, v in samples.items()) + "\n}\n")
-    return bool(missing)
+from tests.released.samples import ARCHIVE, DATA, ENVIRONMENT, ROOT, SAMPLES, add, unpacked
 
 
 def order(cases, name):

@@ -35,6 +35,19 @@ def recorded(name, folder=SAMPLES):
     return json.loads((folder / f"{name}.json").read_text())
 
 
+def add(name, cases, make, folder=SAMPLES):
+    """Writes one line for each case, and tells whether any was new."""
+    path = folder / f"{name}.json"
+    samples = json.loads(path.read_text()) if path.exists() else {}
+    missing = [case for case in cases if case not in samples]
+    for case in missing:
+        print(f"{name}: {case}")
+        samples[case] = make(case)
+    compact = functools.partial(json.dumps, separators=(",", ":"))
+    path.write_text("{\n" + ",\n".join(f"{compact(k)}:{compact(v)}" for k, v in samples.items()) + "\n}\n")
+    return bool(missing)
+
+
 @functools.cache
 def unpacked():
     folder = tempfile.mkdtemp()
