@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from petastorm_repeat._checks import one_of, optional_whole_number, whole_number
 from petastorm_repeat._order.options import Shard, Shuffle
+from petastorm_repeat._schema.images import MAX_IMAGE_PIXELS
 
 PoolType = Literal["thread", "process", "dummy"]
 OnBadRow = Literal["raise", "skip", "pad"]
@@ -42,6 +43,7 @@ class ReaderOptions:
     int96_unit: TimeUnit = "ns"
     decode_codecs: bool = True
     decode_images: Mapping[str, Any] = field(default_factory=dict)
+    max_image_pixels: int = MAX_IMAGE_PIXELS
     on_bad_row: OnBadRow = "raise"
     max_bad_rows: int = 100
     batch_size: int | None = None
@@ -62,6 +64,7 @@ class ReaderOptions:
             "results_queue_size": whole_number("results_queue_size", self.results_queue_size, minimum=1),
             "max_bad_rows": whole_number("max_bad_rows", self.max_bad_rows, minimum=0),
             "decode_images": _image_sizes(self.decode_images),
+            "max_image_pixels": whole_number("max_image_pixels", self.max_image_pixels, minimum=1),
         }
         one_of("on_bad_row", self.on_bad_row, ("raise", "skip", "pad"))
         one_of("reader_pool_type", self.pool_type, ("thread", "process", "dummy"))

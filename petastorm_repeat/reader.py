@@ -40,13 +40,14 @@ from petastorm_repeat._petastorm.parquet_dataset import ParquetDataset
 from petastorm_repeat._runtime.cursor import Cursor
 from petastorm_repeat._runtime.runtime import Runtime
 from petastorm_repeat._runtime.stats import Stats, stats_of
+from petastorm_repeat._schema.images import MAX_IMAGE_PIXELS
 from petastorm_repeat._schema.transform import TransformSpec
 from petastorm_repeat._schema.unischema import Unischema, UnischemaField
 from petastorm_repeat._sources.cache.base import CacheBase, NullCache
 from petastorm_repeat._sources.parquet import Listing
 from petastorm_repeat._sources.parquet.selection import select_groups
 from petastorm_repeat._sources.parquet.selectors import RowGroupSelectorBase
-from petastorm_repeat._sources.tables import TableObject, TableVersion, open_dataset
+from petastorm_repeat._sources.tables import StorageOptions, TableObject, TableVersion, open_dataset
 from petastorm_repeat.workers_pool.dummy_pool import DummyPool
 from petastorm_repeat.workers_pool.process_pool import ProcessPool
 from petastorm_repeat.workers_pool.thread_pool import ThreadPool
@@ -95,7 +96,7 @@ def make_reader(
     hdfs_driver: Literal["libhdfs", "libhdfs3"] = "libhdfs3",
     transform_spec: TransformSpec | None = None,
     filters: Filters | None = None,
-    storage_options: Mapping[str, Any] | None = None,
+    storage_options: StorageOptions | None = None,
     zmq_copy_buffers: bool = True,
     filesystem: FileSystem | None = None,
     convert_early_to_numpy: bool = False,
@@ -112,7 +113,9 @@ def make_reader(
     int96_unit: TimeUnit = "ns",
     table_version: TableVersion | None = None,
     split: str | None = None,
+    subset: str | None = None,
     decode_images: ImageSizes | None = None,
+    max_image_pixels: int = MAX_IMAGE_PIXELS,
     on_bad_row: OnBadRow = "raise",
     max_bad_rows: int = 100,
 ) -> Reader:
@@ -154,7 +157,8 @@ def make_reader(
         filters: Conditions such as `[("year", ">=", 2020)]`, which must all hold, or a list of such lists,
             of which one must hold, or a `pyarrow.compute.Expression`. Files and row groups that cannot
             match are not read.
-        storage_options: Settings of the store's client, such as its endpoint and keys.
+        storage_options: Settings of the store's client, such as its endpoint and keys. Or a function that
+            returns them, which is called again whenever the store refuses the keys, as when they expire.
         zmq_copy_buffers: Accepted for Petastorm's sake. It changes nothing.
         filesystem: A pyarrow or fsspec file system to use in place of the one that the URL names.
         convert_early_to_numpy: Accepted for Petastorm's sake. It changes nothing.
@@ -180,9 +184,12 @@ def make_reader(
             "us" and "ms" hold any year, and drop the finer digits. A table's own type overrules it.
         table_version: The version of a Delta table, the snapshot id of an Iceberg table, or a datetime, which
             is in UTC unless it has a zone. None opens the latest, or the one that a table object is at.
-        split: One split of a folder in Hugging Face's layout, such as "train".
+        split: One split of a folder in Hugging Face's layout, such as "train", or "all" for every split. A
+            folder with several splits needs it.
+        subset: One configuration of such a folder, as its card names it. None reads the card's default.
         decode_images: Columns of image files, as bytes or as Hugging Face stores them, each with a `(height,
             width)` to resize to, or None. They come upright, as RGB `uint8`.
+        max_image_pixels: An image file that declares more pixels than this is a bad row, and is not decoded.
         on_bad_row: What becomes of a row that cannot be decoded or transformed. "skip" leaves it out, so the
             length is unknown. "pad" puts a row with `is_padding` true in its place. `bad_rows` lists them.
         max_bad_rows: How many different rows may be skipped or padded before it is an error.
@@ -219,13 +226,16 @@ def make_reader(
         ragged_fields=_names(ragged_fields),
         int96_unit=int96_unit,
         decode_images={} if decode_images is None else decode_images,
+        max_image_pixels=max_image_pixels,
         on_bad_row=on_bad_row,
         max_bad_rows=max_bad_rows,
         pool_type=reader_pool_type,
         workers_count=workers_count,
         results_queue_size=results_queue_size,
     )
-    listing = open_dataset(dataset_url, filesystem, storage_options, table_version=table_version, split=split)
+    listing = open_dataset(
+        dataset_url, filesystem, storage_options, table_version=table_version, split=split, subset=subset
+    )
     cache = make_cache(
         cache_type, cache_location, cache_size_limit, cache_row_size_estimate, cache_extra_settings
     )
@@ -256,7 +266,7 @@ def make_batch_reader(
     hdfs_driver: Literal["libhdfs", "libhdfs3"] = "libhdfs3",
     transform_spec: TransformSpec | None = None,
     filters: Filters | None = None,
-    storage_options: Mapping[str, Any] | None = None,
+    storage_options: StorageOptions | None = None,
     zmq_copy_buffers: bool = True,
     filesystem: FileSystem | None = None,
     convert_early_to_numpy: bool = False,
@@ -276,7 +286,9 @@ def make_batch_reader(
     int96_unit: TimeUnit = "ns",
     table_version: TableVersion | None = None,
     split: str | None = None,
+    subset: str | None = None,
     decode_images: ImageSizes | None = None,
+    max_image_pixels: int = MAX_IMAGE_PIXELS,
     on_bad_row: OnBadRow = "raise",
     max_bad_rows: int = 100,
 ) -> Reader:
@@ -316,7 +328,8 @@ def make_batch_reader(
         filters: Conditions such as `[("year", ">=", 2020)]`, which must all hold, or a list of such lists,
             of which one must hold, or a `pyarrow.compute.Expression`. Files and row groups that cannot
             match are not read.
-        storage_options: Settings of the store's client, such as its endpoint and keys.
+        storage_options: Settings of the store's client, such as its endpoint and keys. Or a function that
+            returns them, which is called again whenever the store refuses the keys, as when they expire.
         zmq_copy_buffers: Accepted for Petastorm's sake. It changes nothing.
         filesystem: A pyarrow or fsspec file system to use in place of the one that the URL names.
         convert_early_to_numpy: Accepted for Petastorm's sake. It changes nothing.
@@ -345,9 +358,12 @@ def make_batch_reader(
             "us" and "ms" hold any year, and drop the finer digits. A table's own type overrules it.
         table_version: The version of a Delta table, the snapshot id of an Iceberg table, or a datetime, which
             is in UTC unless it has a zone. None opens the latest, or the one that a table object is at.
-        split: One split of a folder in Hugging Face's layout, such as "train".
+        split: One split of a folder in Hugging Face's layout, such as "train", or "all" for every split. A
+            folder with several splits needs it.
+        subset: One configuration of such a folder, as its card names it. None reads the card's default.
         decode_images: Columns of image files, as bytes or as Hugging Face stores them, each with a `(height,
             width)` to resize to, or None. They come upright, as RGB `uint8`.
+        max_image_pixels: An image file that declares more pixels than this is a bad row, and is not decoded.
         on_bad_row: What becomes of a row that cannot be decoded or transformed. "skip" leaves it out, so the
             length is unknown. "pad" puts a row with `is_padding` true in its place. `bad_rows` lists them.
         max_bad_rows: How many different rows may be skipped or padded before it is an error.
@@ -384,6 +400,7 @@ def make_batch_reader(
         ragged_fields=_names(ragged_fields),
         int96_unit=int96_unit,
         decode_images={} if decode_images is None else decode_images,
+        max_image_pixels=max_image_pixels,
         on_bad_row=on_bad_row,
         max_bad_rows=max_bad_rows,
         batch_size=batch_size,
@@ -394,7 +411,12 @@ def make_batch_reader(
         results_queue_size=results_queue_size,
     )
     listing = open_dataset(
-        dataset_url_or_urls, filesystem, storage_options, table_version=table_version, split=split
+        dataset_url_or_urls,
+        filesystem,
+        storage_options,
+        table_version=table_version,
+        split=split,
+        subset=subset,
     )
     cache = make_cache(
         cache_type, cache_location, cache_size_limit, cache_row_size_estimate, cache_extra_settings
@@ -429,8 +451,9 @@ class Reader:
     shuffle_row_drop_partitions, predicate, rowgroup_selector, num_epochs, cur_shard, shard_count,
     transform_spec, filters, shard_seed, convert_early_to_numpy, shuffle_buffer_size,
     file_shuffle_shift_ratio, row_id_field, fill_nulls, shard_remainder, require_non_empty,
-    reshard_each_epoch, virtual_shards, ragged_fields, int96_unit, table_version, split, decode_images,
-    on_bad_row, max_bad_rows and, for batches alone, batch_size, drop_final_batch and decode_codecs.
+    reshard_each_epoch, virtual_shards, ragged_fields, int96_unit, table_version, split, subset,
+    decode_images, max_image_pixels, on_bad_row, max_bad_rows and, for batches alone, batch_size,
+    drop_final_batch and decode_codecs.
 
     Args:
         pyarrow_filesystem: The file system that holds the data.
@@ -491,7 +514,9 @@ class Reader:
         int96_unit: TimeUnit = "ns",
         table_version: TableVersion | None = None,
         split: str | None = None,
+        subset: str | None = None,
         decode_images: ImageSizes | None = None,
+        max_image_pixels: int = MAX_IMAGE_PIXELS,
         on_bad_row: OnBadRow = "raise",
         max_bad_rows: int = 100,
     ):
@@ -525,6 +550,7 @@ class Reader:
             ragged_fields=_names(ragged_fields),
             int96_unit=int96_unit,
             decode_images={} if decode_images is None else decode_images,
+            max_image_pixels=max_image_pixels,
             on_bad_row=on_bad_row,
             max_bad_rows=max_bad_rows,
             batch_size=batch_size,
@@ -533,7 +559,9 @@ class Reader:
             pool_type=reader_pool_type,
             workers_count=workers_count,
         )
-        listing = open_dataset(dataset_path, pyarrow_filesystem, table_version=table_version, split=split)
+        listing = open_dataset(
+            dataset_path, pyarrow_filesystem, table_version=table_version, split=split, subset=subset
+        )
         self._open(listing, options, NullCache() if cache is None else cache)
 
     def __setstate__(self, state: dict[str, Any]) -> None:

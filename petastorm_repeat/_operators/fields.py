@@ -34,6 +34,7 @@ class Fields:
     schema: Unischema  # after the transform
     ngram: Any
     fills: Mapping[str, Any]  # fill_nulls, as the values would be stored
+    max_image_pixels: int
 
     @property
     def stored_names(self) -> list[str]:
@@ -105,9 +106,8 @@ def plan_fields(stored: Unischema | None, arrow_schema: pa.Schema, options: Read
         schema = _including(transform_schema(selected, options.transform_spec), kept)
     check_names("fill_nulls", options.fill_nulls, known)
     fills = {name: stored_fill(value, known[name]) for name, value in options.fill_nulls.items()}
-    fields = Fields(
-        known, tuple(selected.fields.values()), tuple(f.name for f in added), schema, ngram, fills
-    )
+    given, ours = tuple(selected.fields.values()), tuple(field.name for field in added)
+    fields = Fields(known, given, ours, schema, ngram, fills, options.max_image_pixels)
     _check(fields, arrow_schema, options)
     warn_of_cautions(arrow_schema, fields.stored_names)
     if stored is not None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+MAX_IMAGE_PIXELS = 150_000_000
 _JPEG = (".jpg", ".jpeg", ".jpe")
 _START_OF_SCAN, _END_OF_IMAGE = b"\xff\xda", b"\xff\xd9"
 _FRAME_MARKERS = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}

@@ -8,7 +8,7 @@ import posixpath
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow.parquet as pq
 
@@ -22,6 +22,13 @@ _SPLIT_OF_WORD = {
 _BETWEEN_WORDS = re.compile(r"[-._ 0-9/]+")
 _SHARD = re.compile(r"(.+)-\d{5}-of-\d{5}")
 _NOTE = b"huggingface"
+
+
+class HubPart(NamedTuple):
+    """What a reader was asked for."""
+
+    split: str | None = None
+    subset: str | None = None
 
 
 def files_of_split(names: Sequence[str], split: str) -> set[str]:

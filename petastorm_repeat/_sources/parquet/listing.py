@@ -21,6 +21,7 @@ from petastorm_repeat._sources.parquet import partitions
 from petastorm_repeat._sources.parquet.access import Store
 from petastorm_repeat._sources.parquet.discovery import Found, discover, relative_to
 from petastorm_repeat._sources.parquet.file_bytes import DataFile
+from petastorm_repeat._sources.parquet.hugging_face import HubPart
 from petastorm_repeat._sources.parquet.sidecar import (
     REGENERATE,
     counts_in_key,
@@ -162,7 +163,7 @@ def list_dataset(
     filesystem: Any = None,
     storage_options: Mapping[str, Any] | None = None,
     hdfs_driver: str = "libhdfs3",
-    split: str | None = None,
+    part: HubPart | None = None,
 ) -> Listing:
     """List a folder, a file or a glob in order of path, or a list of them in the order given."""
     is_list = isinstance(url_or_urls, Sequence) and not isinstance(url_or_urls, str | bytes)
@@ -170,7 +171,7 @@ def list_dataset(
     found_filesystem, paths = resolve_all(urls, filesystem=filesystem, storage_options=storage_options)
     store = Store(found_filesystem)
     try:
-        found = discover(store, paths, split)
+        found = discover(store, paths, part and part.split)
     except OSError as error:
         if isinstance(error, FileNotFoundError | DataReadError):
             raise

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import datetime
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
 
 from petastorm_repeat._checks import optional_whole_number
 from petastorm_repeat._sources.parquet import Listing, list_dataset
 from petastorm_repeat._sources.parquet.access import Store
-from petastorm_repeat._sources.parquet.hugging_face import warn_of_splits
+from petastorm_repeat._sources.parquet.hugging_face import HubPart
 from petastorm_repeat._sources.parquet.urls import resolve_all
 from petastorm_repeat._sources.tables import manifest  # noqa: F401  It teaches load_manifest about snapshots.
 from petastorm_repeat._sources.tables.file_lists import has_delta_log, warn_if_inside_table
@@ -27,15 +27,17 @@ class _Scan(Protocol):
 
 TableObject: TypeAlias = _Table | _Scan
 TableVersion: TypeAlias = int | datetime.datetime
+StorageOptions: TypeAlias = Mapping[str, Any] | Callable[[], Mapping[str, Any]]
 
 
 def open_dataset(
     location: Any,
     filesystem: Any = None,
-    storage_options: Mapping[str, Any] | None = None,
+    storage_options: StorageOptions | None = None,
     *,
     table_version: TableVersion | None = None,
     split: str | None = None,
+    subset: str | None = None,
 ) -> Listing:
     """A table's snapshot, or else the listing of plain Parquet."""
     version = _checked_version(table_version)
@@ -43,8 +45,11 @@ def open_dataset(
     urls = list(location) if is_list else [location]
 
     def table(kind: str) -> Listing:
-        if split is not None:
-            raise ValueError(f"A table has no splits, but got split={split!r}. Choose rows with filters.")
+        if split not in (None, "all") or subset is not None:
+            raise ValueError(
+                f"A table has no splits or subsets, but got split={split!r} and subset={subset!r}. Choose "
+                "rows with filters."
+            )
         return module_for(kind).open_table(urls[0], version, filesystem, storage_options)
 
     if len(urls) == 1 and (kind := _kind_of_object(urls[0])):
@@ -54,7 +59,7 @@ def open_dataset(
     if len(paths) == 1 and paths[0].endswith(".metadata.json"):
         return table(ICEBERG)
     try:
-        listing = list_dataset(location, filesystem=filesystem, split=split)
+        listing = list_dataset(location, filesystem=filesystem, part=HubPart(split, subset))
     except (ValueError, FileNotFoundError):
         # A listing refuses a table. Asking only then spares plain Parquet a request.
         if len(paths) > 1 or not has_delta_log(Store(filesystem), paths[0]):
@@ -69,8 +74,6 @@ def open_dataset(
         )
     if listing.root is None:
         warn_if_inside_table(listing, urls[0])
-    elif split is None:
-        warn_of_splits(listing.root, (file.relative_path for file in listing.files))
     return listing
 
 
