@@ -6,6 +6,8 @@ import warnings
 from collections.abc import Collection
 from typing import Any
 
+from petastorm_repeat.errors import PetastormWarning
+
 
 def whole_number(name: str, value: Any, *, minimum: int | None = None, remedy: str = "") -> int:
     """Return `value` as an int. NumPy integers count; booleans and floats do not."""
@@ -28,8 +30,8 @@ def one_of(name: str, value: Any, choices: Collection[Any]) -> None:
 
 
 def warn_caller(message: str) -> None:
-    """A UserWarning that points at the user's line, however deep in this package it is raised."""
+    """A warning that points at the user's line, however deep in this package it is raised."""
     frame, level = inspect.currentframe(), 1
     while frame is not None and frame.f_globals.get("__name__", "").startswith(f"{__package__}."):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)
+    warnings.warn(message, PetastormWarning, stacklevel=level)

@@ -1,4 +1,4 @@
-"""The exceptions of this package. Every layer may import this module; it imports none."""
+"""The exceptions and the warning of this package. Every layer may import this module; it imports none."""
 
 
 class NoDataAvailableError(Exception):
@@ -23,3 +23,7 @@ class PetastormMetadataGenerationError(Exception):
 
 class TooManyBadRowsError(ValueError):
     """More rows could not be decoded or transformed than `max_bad_rows` allows."""
+
+
+class PetastormWarning(UserWarning):
+    """The category of every warning of this package, by which a filter can silence them or raise them."""

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, get_args
 
+from petastorm_repeat._checks import warn_caller
 from petastorm_repeat._schema.field import ScalarType, Shape
 from petastorm_repeat._schema.sending import SendsFunctions
 from petastorm_repeat._schema.unischema import Unischema, UnischemaField, is_field
@@ -119,4 +119,4 @@ def _edited_field(entry: Any) -> UnischemaField:
 
 def _warn_of_unknown(argument: str, names: Iterable[str], known: Iterable[str]) -> None:
     if unknown := [name for name in names if name not in known]:
-        warnings.warn(f"{argument} names {unknown}, but the fields are {list(known)}.", stacklevel=3)
+        warn_caller(f"{argument} names {unknown}, but the fields are {list(known)}.")

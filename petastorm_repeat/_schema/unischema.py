@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import re
-import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
+from petastorm_repeat._checks import warn_caller
 from petastorm_repeat._schema.field import UnischemaField, is_field
 from petastorm_repeat._schema.rows import named_row_class
 from petastorm_repeat._schema.storage import spark_type_of
@@ -49,10 +49,9 @@ class Unischema:
                 raise ValueError(f"Field names must differ, but {field.name!r} comes twice. Rename one.")
             self._fields[field.name] = field if isinstance(field, UnischemaField) else UnischemaField(*field)
             if hasattr(self, field.name):
-                warnings.warn(
+                warn_caller(
                     f"The field {field.name!r} has the name of a member of Unischema, so it is not an "
-                    f"attribute. Reach it as schema.fields[{field.name!r}].",
-                    stacklevel=2,
+                    f"attribute. Reach it as schema.fields[{field.name!r}]."
                 )
             else:
                 setattr(self, field.name, self._fields[field.name])
@@ -182,10 +181,9 @@ def match_unischema_fields(
     expressions = [_compile(pattern) for pattern in patterns if _is_expression(pattern)]
     near = [name for name in schema.fields if name not in names and any(e.match(name) for e in expressions)]
     if near:
-        warnings.warn(
+        warn_caller(
             f"A pattern must match a whole name, so {patterns} leaves out {near}. "
-            "End the pattern with '.*' to include them, or with '$' to silence this.",
-            stacklevel=2,
+            "End the pattern with '.*' to include them, or with '$' to silence this."
         )
     return matched
 
@@ -199,10 +197,7 @@ def select_fields(schema: Unischema, schema_fields: Any) -> Unischema:
     if not view.fields:
         raise RuntimeError(f"No field matches schema_fields={wanted}. Choose among {list(schema.fields)}.")
     if unmatched := [item for item in wanted if isinstance(item, str) and not _matches(schema, [item])]:
-        warnings.warn(
-            f"No field matches {unmatched} in schema_fields. The fields are {list(schema.fields)}.",
-            stacklevel=4,
-        )
+        warn_caller(f"No field matches {unmatched} in schema_fields. The fields are {list(schema.fields)}.")
     return view
 
 

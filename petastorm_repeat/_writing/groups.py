@@ -5,10 +5,10 @@ from __future__ import annotations
 import copy
 import functools
 import operator
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from petastorm_repeat._checks import warn_caller
 from petastorm_repeat._columns import CellError, decode_column, infer_field, normalize_column, to_cells
 from petastorm_repeat._schema.indexers import RowGroupIndexerBase
 from petastorm_repeat._schema.stored import ROWGROUPS_INDEX_KEY, dump_indexes, load_indexes
@@ -103,5 +103,5 @@ def _earlier_indexes(manifest: Manifest) -> dict[str, RowGroupIndexerBase]:
     try:
         return load_indexes(manifest.listing.sidecar[ROWGROUPS_INDEX_KEY])
     except PetastormMetadataError as error:
-        warnings.warn(f"The earlier indexes are replaced. {error}", stacklevel=4)
+        warn_caller(f"The earlier indexes are replaced. {error}")
         return {}

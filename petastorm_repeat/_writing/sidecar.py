@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import posixpath
-import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -13,6 +12,7 @@ import pyarrow as pa
 import pyarrow.fs as pafs
 import pyarrow.parquet as pq
 
+from petastorm_repeat._checks import warn_caller
 from petastorm_repeat._schema.stored import (
     ROW_GROUPS_PER_FILE_KEY,
     ROWGROUPS_INDEX_KEY,
@@ -48,10 +48,9 @@ def stamp(url: Any, schema: Unischema, *, with_summary: bool = False, filesystem
     # Loading the footers under the new schema shows that it will open, before anything is replaced.
     manifest = load_manifest(replace(listing, sidecar={**listing.sidecar, UNISCHEMA_KEY: stored}))
     if absent := [name for name in schema.fields if name not in manifest.arrow_schema.names]:
-        warnings.warn(
+        warn_caller(
             f"The schema has the fields {absent}, but the files of {listing.root} do not, so readers cannot "
-            "deliver them. Write those columns, or take them out of the schema.",
-            stacklevel=4,
+            "deliver them. Write those columns, or take them out of the schema."
         )
     record_files(manifest, {}, with_summary=with_summary)
 
@@ -80,10 +79,9 @@ def record_files(manifest: Manifest, entries: Mapping[bytes, bytes], *, with_sum
     data = sidecar_bytes(typical.schema.to_arrow_schema(), merged)
     replace_file(listing.filesystem, posixpath.join(root, COMMON_METADATA), data)
     if is_index_stale:
-        warnings.warn(
+        warn_caller(
             f"The files of {root} have changed, so its earlier row-group indexes were dropped. "
-            "Build those that you need with build_rowgroup_index.",
-            stacklevel=5,
+            "Build those that you need with build_rowgroup_index."
         )
 
 

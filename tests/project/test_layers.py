@@ -22,7 +22,8 @@ LAYERS = [
     {"_schema"},
     {"_meter"},
     {"_cpython"},
-    {"errors", "_checks"},
+    {"_checks"},
+    {"errors"},
 ]
 FRAMEWORKS = {"tensorflow", "keras", "torch", "pyspark"}
 FORBIDDEN = {
