@@ -23,6 +23,7 @@ from petastorm_repeat._operators.fields import (
     series_fields,
 )
 from petastorm_repeat._operators.filter import Filter
+from petastorm_repeat._operators.ngram.definition import within_row_groups
 from petastorm_repeat._operators.ngram.operator import FormNGrams
 from petastorm_repeat._operators.transform import BatchTransform, Retype, RowTransform
 from petastorm_repeat._options import Bytes, ReaderOptions
@@ -55,7 +56,7 @@ def open_parquet(selection: Selection, options: ReaderOptions, cache: CacheBase)
     )
     rows, ngram = _row_operator(fields, options), fields.ngram
     operator: BlockOperator = rows if ngram is None or ngram.follows_series else FormNGrams(rows)
-    pool = Pool(options.pool_type, _threads(options, listing.is_local), (operator, row_filter))
+    pool = Pool(options.pool_type, _threads(options, listing.is_local), (operator, rows, row_filter))
     kept = None if isinstance(cache, NullCache) else cache
     source_of = partial(
         ParquetSource, selection, row_filter=row_filter, options=options, workers=pool, cache=kept
@@ -63,11 +64,16 @@ def open_parquet(selection: Selection, options: ReaderOptions, cache: CacheBase)
     operators: tuple[BlockOperator, ...] = (operator,)
     try:
         source: Source = source_of(fields)
-        if ngram is not None and ngram.follows_series:
-            keys = series_fields(fields)
-            source, operators = NGramSource(source, source_of(keys), keys, rows, pool), ()
-        elif ngram is not None:
-            _warn_of_lost_windows(source.units.rows, ngram.length)
+        if ngram is not None:
+            files, keys, series = selection.manifest.group_file, series_fields(fields), None
+            may_run_on = ngram.length > 1 and not np.diff(files[source.units.rows > 0]).all()
+            if ngram.follows_series or (ngram.span_row_groups is None and may_run_on):
+                series = NGramSource(source, source_of(keys), keys, files, rows, pool)
+            runs_on = series is not None and series.spans_units
+            if ngram.span_row_groups is None and not runs_on:
+                options = replace(options, ngram=within_row_groups(options.ngram))
+            if series is not None and (runs_on or ngram.follows_series):
+                source, operators = series, ()
         elif options.on_bad_row != "raise":
             operators = (
                 Forgiving(operator, source, pads=options.on_bad_row == "pad", most=options.max_bad_rows),
@@ -126,6 +132,12 @@ def runtime_of(reader: Any) -> Runtime | None:
     return runtime if isinstance(runtime, Runtime) else None
 
 
+def fit_to_state(reader: Any, state: Any) -> None:
+    """Before a loader loads a state, its reader takes from it the options that were left unset."""
+    if runtime_of(reader) is not None:
+        reader._fit_to(state)  # noqa: SLF001
+
+
 def _order(source: Source, options: ReaderOptions) -> Order:
     if options.shard.virtual:
         return GlobalOrder(source.units, options.shuffle, options.shard, bytes_per_row=source.bytes_per_row)
@@ -177,17 +189,6 @@ def _threads(options: ReaderOptions, is_local: bool) -> int:
         return 1
     may_wait = not is_local or getattr(options.transform_spec, "func", None) is not None
     return options.workers_count if may_wait else min(options.workers_count, usable_cores())
-
-
-def _warn_of_lost_windows(group_rows: np.ndarray, length: int) -> None:
-    possible = int(group_rows.sum()) - (length - 1)
-    lost = possible - int(np.maximum(group_rows - (length - 1), 0).sum())
-    if lost > 0.01 * possible > 0:
-        warn_caller(
-            f"An NGram's windows stop at the ends of row groups, which here costs up to {lost:,} of "
-            f"{possible:,}. Pass span_row_groups=True to the NGram, and group_by if there are several "
-            "series."
-        )
 
 
 def _check_has_rows(rows: int, options: ReaderOptions) -> None:

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from accelerate import Accelerator
 from accelerate.data_loader import DataLoaderStateMixin
 from accelerate.utils import send_to_device
 
+from petastorm_repeat._adapters.hugging_face.gathering import gather_uneven, gathering_with
 from petastorm_repeat.pytorch import ParquetLoader
 
 __all__ = ["PreparedLoader", "prepare_loader"]
+
+_DEEPSPEED_BATCH_SIZE = "train_micro_batch_size_per_gpu"
 
 
 class PreparedLoader(DataLoaderStateMixin):
@@ -35,12 +39,16 @@ class PreparedLoader(DataLoaderStateMixin):
     def __iter__(self) -> Iterator[Any]:
         accelerator, last = self._accelerator, self.loader.batches_left
         self.begin()
-        self.remainder = 0  # Padding is flagged, so gather_for_metrics must cut nothing off.
+        self.remainder = 0  # No row comes twice, so gather_for_metrics must cut nothing off.
         try:
             for number, batch in enumerate(self.loader, 1):
                 self.end_of_dataloader = number == last
                 device = accelerator.device if accelerator.device_placement else None
-                yield batch if device is None else send_to_device(batch, device, accelerator.non_blocking)
+                may_be_uneven = number >= last - 1 and accelerator.num_processes > 1
+                with (
+                    gathering_with(accelerator, gather_uneven) if may_be_uneven else contextlib.nullcontext()
+                ):
+                    yield batch if device is None else send_to_device(batch, device, accelerator.non_blocking)
         finally:
             self.end()
 
@@ -58,11 +66,28 @@ class PreparedLoader(DataLoaderStateMixin):
         self.loader.set_epoch(epoch)
 
 
+class _Checkpointed:
+    """accelerate saves its count of accumulated batches by rank, so a new rank would fall out of step."""
+
+    def __init__(self, accelerator: Accelerator, loader: ParquetLoader):
+        self._accelerator, self._loader = accelerator, loader
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**self._loader.state_dict(), "accelerator_step": self._accelerator.step}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        loader = self._loader
+        loader.load_state_dict(state)
+        done = -loader.batches_left % len(loader)
+        self._accelerator.step = state.get("accelerator_step", done)
+
+
 def prepare_loader(accelerator: Accelerator, loader: ParquetLoader) -> PreparedLoader:
-    """Use this in place of `accelerator.prepare`, which passes over any loader but PyTorch's own.
+    """Use this in place of `accelerator.prepare`, and before it if DeepSpeed's batch size is "auto".
 
     Batches come on the accelerator's device, `accumulate` steps on an epoch's last batch, and `save_state`
-    and `load_state` keep the loader's place. Do not call `skip_first_batches`.
+    and `load_state` keep the loader's place. `gather` and `gather_for_metrics` take the last batches, which
+    may differ in size between the ranks. Do not call `skip_first_batches`.
 
     Args:
         accelerator: The accelerator of the training loop.
@@ -70,11 +95,23 @@ def prepare_loader(accelerator: Accelerator, loader: ParquetLoader) -> PreparedL
 
     Raises:
         TypeError: `loader` is another kind of loader.
+        ValueError: It divides the rows among ranks that share one copy of the model.
     """
     if not isinstance(loader, ParquetLoader):
         raise TypeError(
             f"prepare_loader needs a loader from make_parquet_loader, but got {loader!r}. Give PyTorch's own "
             "loaders to accelerator.prepare."
         )
-    accelerator.register_for_checkpointing(loader)
+    replicas = getattr(
+        getattr(accelerator, "parallelism_config", None), "data_parallel_size", loader.num_ranks
+    )
+    if loader.options.place is None and replicas != loader.num_ranks:
+        raise ValueError(
+            f"The accelerator has {replicas} copies of the model, but the loader divides the rows among all "
+            f"{loader.num_ranks} ranks. Pass the data-parallel rank and size as cur_shard and shard_count."
+        )
+    # accelerate would look for this in a loader of PyTorch's.
+    if (plugin := accelerator.state.deepspeed_plugin) is not None and plugin.is_auto(_DEEPSPEED_BATCH_SIZE):
+        plugin.deepspeed_config[_DEEPSPEED_BATCH_SIZE] = loader.batch_size
+    accelerator.register_for_checkpointing(_Checkpointed(accelerator, loader))
     return PreparedLoader(accelerator, loader)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 try:
-    import torch  # noqa: F401
+    import torch
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         "petastorm_repeat.pytorch needs PyTorch: pip install 'petastorm_repeat[torch]'", name=error.name
@@ -19,11 +20,11 @@ from petastorm_repeat._adapters.torch.dataset import ReaderDataset
 from petastorm_repeat._adapters.torch.in_memory import InMemBatchedDataLoader
 from petastorm_repeat._adapters.torch.loaders import BatchedDataLoader, DataLoader
 from petastorm_repeat._adapters.torch.parquet_loader import LoaderOptions, ParquetLoader, loader_of_mixture
-from petastorm_repeat._checks import whole_number
+from petastorm_repeat._checks import one_of, warn_caller, whole_number
 from petastorm_repeat._options import DEFAULT_SHUFFLE_BYTES, Bytes, shard_options
 from petastorm_repeat.mixture import Mixture
 from petastorm_repeat.ngram import NGram
-from petastorm_repeat.reader import Location, Reader, SchemaFields, make_reader
+from petastorm_repeat.reader import Location, SchemaFields, make_reader
 
 __all__ = [
     "BatchedDataLoader",
@@ -35,6 +36,20 @@ __all__ = [
     "decimal_friendly_collate",
     "make_parquet_loader",
 ]
+
+# What to use in place of each argument of torch.utils.data.DataLoader that this loader lacks.
+_IN_PLACE_OF = {
+    "num_workers": "It reads in threads, and workers_count is the most that it uses.",
+    "prefetch_factor": "It reads ahead by itself, and results_queue_size limits that.",
+    "sampler": "It shuffles and shards by itself; see shuffle, seed, cur_shard and shard_count.",
+    "batch_sampler": "It makes its own batches; see batch_size, drop_last and bucket_by.",
+    "generator": "Pass seed.",
+    **dict.fromkeys(
+        ["persistent_workers", "worker_init_fn", "multiprocessing_context", "timeout", "in_order"],
+        "It has no worker processes, so leave that out.",
+    ),
+    "pin_memory_device": "Pass pin_memory alone.",
+}
 
 
 def make_parquet_loader(
@@ -64,8 +79,9 @@ def make_parquet_loader(
         schema_fields: The fields to read, as for `make_reader`. None reads all.
         shuffle: False gives the order of storage, on a single rank.
         seed: Fixes the order of every epoch. It must be the same on all ranks.
-        drop_last: Drops the end of each epoch, so that every batch is full. Otherwise a rank that is a row
-            short gets a padding row, and every batch has the field `is_padding`.
+        drop_last: Drops the end of each epoch, so that every batch is full. Otherwise every row comes once,
+            and the ranks' last batches may differ in size. Every batch then has the field `is_padding`, which
+            is false unless `batch_size` is 1 on several ranks, or a reader's option asks for "pad".
         collate_fn: Makes a batch of a list of row dicts. It runs in several threads at once.
         pin_memory: Puts the tensors in pinned memory, if there is a CUDA device.
         pad_value: Pads lists of numbers to each batch's longest. A dict gives each column its own value.
@@ -75,13 +91,21 @@ def make_parquet_loader(
             rows as fill 128 MB, over all ranks. `virtual_shards` is 32 if the number of ranks divides that.
 
     Raises:
-        ValueError: An argument is not valid, or `drop_last` would drop every row.
+        TypeError: An argument is unknown.
+        ValueError: An argument is not valid, `drop_last` would drop every row, or the ranks of
+            torch.distributed differ in their seed, options or files.
     """
-    if fixed := sorted(reader_options.keys() & {"num_epochs", "shard_remainder"}):
+    for name in sorted(reader_options.keys() - inspect.signature(make_reader).parameters.keys()):
+        remedy = _IN_PLACE_OF.get(name, "It takes its own arguments, and those of make_reader.")
+        raise TypeError(f"make_parquet_loader has no argument {name!r}. {remedy}")
+    if "num_epochs" in reader_options:
         raise ValueError(
-            f"make_parquet_loader sets {fixed} itself: each loop is one epoch, and drop_last chooses between "
-            "dropping and padding. Leave that out."
+            "make_parquet_loader takes no num_epochs, since each loop is one epoch. Leave it out."
         )
+    remainder = reader_options.pop("shard_remainder", None)
+    one_of("shard_remainder", remainder, (None, "drop") if drop_last else (None, "keep", "pad", "drop"))
+    if pin_memory and not torch.cuda.is_available():
+        warn_caller("pin_memory=True has no effect, since there is no CUDA device.")
     if isinstance(schema_fields, NGram):
         raise ValueError("make_parquet_loader takes no NGram. Use DataLoader(make_reader(url, ngram), ...).")
     if collate_fn is not None and not callable(collate_fn):
@@ -95,16 +119,18 @@ def make_parquet_loader(
         shuffle=bool(shuffle),
         drop_last=bool(drop_last),
         collate_fn=collate_fn,
-        pin_memory=bool(pin_memory),
+        pin_memory=bool(pin_memory) and torch.cuda.is_available(),
         pad_value=pad_value,
         bucket_by=bucket_by,
         place=None if ranks is None else (shard.index, shard.count),
         virtual_shards=shard.virtual or None,
         table_version=reader_options.pop("table_version", None),
+        shard_remainder="drop" if drop_last else remainder,
+        has_flag=not drop_last,
     )
     if isinstance(url, Mixture):
-        chosen = (schema_fields, shuffle, seed, ranks, shard.virtual, options.table_version, reader_options)
-        if chosen != (None, True, 0, None, 0, None, {}):
+        chosen = (schema_fields, remainder, seed, ranks, shard.virtual, options.table_version, reader_options)
+        if chosen != (None, None, 0, None, 0, None, {}):
             raise ValueError(
                 "A mixture is open already, so make_parquet_loader takes only the arguments that shape its "
                 "batches. Give the others to its readers."
@@ -115,20 +141,6 @@ def make_parquet_loader(
         "seed": seed,
         "shuffle_row_groups": shuffle,
         "shuffle_buffer_size": Bytes(DEFAULT_SHUFFLE_BYTES) if shuffle else 0,
-        "shard_remainder": "drop" if drop_last else "pad",
         **reader_options,
     }
-    return ParquetLoader(partial(_open_at, url, arguments), options)
-
-
-def _open_at(
-    url: Location, arguments: dict[str, Any], rank: int, ranks: int, virtual_shards: int, version: Any
-) -> Reader:
-    return make_reader(
-        url,
-        cur_shard=rank,
-        shard_count=ranks,
-        virtual_shards=virtual_shards,
-        table_version=version,
-        **arguments,
-    )
+    return ParquetLoader(partial(make_reader, url, **arguments), options)

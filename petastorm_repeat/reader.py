@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal, TypeAlias
 
 import fsspec
@@ -13,10 +14,12 @@ import pyarrow.compute
 import pyarrow.fs
 
 from petastorm_repeat._adapters.python import reader_converter
-from petastorm_repeat._checks import warn_caller, whole_number
+from petastorm_repeat._agreement import Agreement, place_in_process_group
+from petastorm_repeat._checks import whole_number
+from petastorm_repeat._formats.reader_state import VERSION, described
 from petastorm_repeat._opening import open_parquet
 from petastorm_repeat._operators.base import BadRow
-from petastorm_repeat._operators.ngram.definition import NGram
+from petastorm_repeat._operators.ngram.definition import NGram, within_row_groups
 from petastorm_repeat._operators.predicates import PredicateBase
 from petastorm_repeat._options import (
     OnBadRow,
@@ -233,9 +236,8 @@ def make_reader(
         workers_count=workers_count,
         results_queue_size=results_queue_size,
     )
-    listing = open_dataset(
-        dataset_url, filesystem, storage_options, table_version=table_version, split=split, subset=subset
-    )
+    open_at = partial(open_dataset, dataset_url, filesystem, storage_options, split=split, subset=subset)
+    listing = _at_one_version(open_at, table_version, options)
     cache = make_cache(
         cache_type, cache_location, cache_size_limit, cache_row_size_estimate, cache_extra_settings
     )
@@ -410,14 +412,10 @@ def make_batch_reader(
         workers_count=workers_count,
         results_queue_size=results_queue_size,
     )
-    listing = open_dataset(
-        dataset_url_or_urls,
-        filesystem,
-        storage_options,
-        table_version=table_version,
-        split=split,
-        subset=subset,
+    open_at = partial(
+        open_dataset, dataset_url_or_urls, filesystem, storage_options, split=split, subset=subset
     )
+    listing = _at_one_version(open_at, table_version, options)
     cache = make_cache(
         cache_type, cache_location, cache_size_limit, cache_row_size_estimate, cache_extra_settings
     )
@@ -559,9 +557,8 @@ class Reader:
             pool_type=reader_pool_type,
             workers_count=workers_count,
         )
-        listing = open_dataset(
-            dataset_path, pyarrow_filesystem, table_version=table_version, split=split, subset=subset
-        )
+        open_at = partial(open_dataset, dataset_path, pyarrow_filesystem, split=split, subset=subset)
+        listing = _at_one_version(open_at, table_version, options)
         self._open(listing, options, NullCache() if cache is None else cache)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -657,19 +654,17 @@ class Reader:
         self._restart(None)
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch of the next pass, for this reader and its datasets and loaders. It also resets.
+        """Choose the epoch of the next pass, for this reader and its datasets and loaders.
+
+        A loaded state that lies in that same epoch is kept. Otherwise it also resets.
 
         Args:
             epoch: The epoch's number, from 0.
         """
-        epoch, loaded = whole_number("epoch", epoch, minimum=0), self._runtime.clock.loaded
-        if loaded and loaded.remaining and epoch in (loaded.epoch, loaded.assignment):
-            warn_caller(
-                f"set_epoch({epoch}) discards the loaded state, so that epoch starts again and repeats rows. "
-                "To resume it, leave out this call, or make it before load_state_dict()."
-            )
-        self._runtime.set(self._runtime.clock.at_epoch(epoch, 0), resume=False)
-        self.reset()
+        epoch, runtime = whole_number("epoch", epoch, minimum=0), self._runtime
+        runtime.check_running()
+        runtime.set_epoch(epoch)
+        self._restart(runtime.clock.loaded)
 
     def epoch(self, epoch: int) -> Iterable[Any]:
         """The elements of one epoch. Every loop over them is the same, and moves neither cursor nor count.
@@ -692,11 +687,12 @@ class Reader:
 
         Raises:
             ValueError: That iteration went through a step that drops or reorders rows unseen, such as
-                tf.data's `filter`, or it has fewer rows than `consumed`.
+                tf.data's `filter`, or it has fewer rows than `consumed`. Or `consumed` is None while a
+                dataset or a loader is in the middle of a loop.
         """
         runtime = self._runtime
         if consumed is None and not self._cursor.has_begun:
-            runtime.warn_if_read_elsewhere()
+            runtime.check_not_read_elsewhere()
         rest = self._cursor.rest() if consumed is None else runtime.rest_after(consumed, self._cursor)
         return runtime.save(replace(rest, has_ended=False))
 
@@ -712,6 +708,7 @@ class Reader:
             ValueError: The state is damaged, or was saved with other data or options.
         """
         self._runtime.check_running()
+        self._fit_to(state)
         rest = replace(self._runtime.parse(state), has_ended=False)
         self._runtime.set(rest, resume=True)
         self._restart(rest)
@@ -734,6 +731,21 @@ class Reader:
         self.cache, self.dataset = cache, ParquetDataset(selection.manifest.listing, selection.manifest)
         self._options = options
         self._attach(open_parquet(selection, options, cache))
+
+    def _fit_to(self, state: Any) -> None:
+        """A state whose windows end with their row groups goes on so, unless the NGram says otherwise."""
+        if self.ngram is None or self.ngram.span_row_groups is not None or not hasattr(self, "_options"):
+            return
+        old, saved = self._runtime, described(state, "NGram")
+        assert old.describe is not None
+        ours = old.describe(VERSION)["NGram"]
+        if saved != ours and saved in (
+            ours.replace(", None, []", ""),
+            ours.replace(", None, [", ", False, ["),
+        ):
+            options = replace(self._options, ngram=within_row_groups(self._options.ngram))
+            self._open(self.dataset.listing, options, self.cache)
+            old.stop()
 
     def _attach(self, runtime: Runtime) -> None:
         self._runtime, pipeline = runtime, runtime.pipeline
@@ -762,6 +774,18 @@ class _Epoch:
         runtime, pipeline = self._runtime, self._runtime.pipeline
         start = runtime.clock.at_epoch(self._epoch, 1)
         yield from Cursor(runtime, pipeline, reader_converter(pipeline), start, is_counted=False)
+
+
+def _at_one_version(open_at: Callable[..., Listing], version: Any, options: ReaderOptions) -> Listing:
+    """The ranks that share a table's rows read the version that the first of them has opened."""
+    listing = open_at(table_version=version)
+    if version is not None or listing.table_version is None:
+        return listing
+    if not 1 < options.shard.count <= place_in_process_group()[1]:
+        return listing
+    # By its location too, since groups of ranks may read other tables.
+    version = Agreement().first(f"version of {listing.root or listing.paths}", listing.table_version)
+    return listing if version == listing.table_version else open_at(table_version=version)
 
 
 def _opened(listing: Listing, options: ReaderOptions, cache: CacheBase) -> Reader:

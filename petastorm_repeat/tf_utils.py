@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+import inspect
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -119,6 +120,10 @@ def make_parquet_dataset(
     """
     if isinstance(url, Mixture):
         raise TypeError("make_parquet_dataset opens a URL, but got a mixture. Use make_petastorm_dataset.")
+    for name in sorted(reader_options.keys() - inspect.signature(make_reader).parameters.keys()):
+        raise TypeError(
+            f"make_parquet_dataset has no argument {name!r}. It takes its own, and those of make_reader."
+        )
     batching = Batching(
         batch_size,
         label,

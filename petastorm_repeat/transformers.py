@@ -1,19 +1,23 @@
-"""Hugging Face's Trainer, with the loader of `make_parquet_loader` as its `train_dataset`."""
+"""Hugging Face's Trainer, with the loader of `make_parquet_loader` as a dataset."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 import transformers
 
-from petastorm_repeat._adapters.transformers.batches import TrainerLoader
-from petastorm_repeat._adapters.transformers.saving import ParquetLoaderState
-from petastorm_repeat._checks import warn_caller
-from petastorm_repeat._opening import runtime_of
+from petastorm_repeat._adapters.hugging_face.arguments import check_training
+from petastorm_repeat._adapters.hugging_face.batches import Inputs, TrainerLoader
+from petastorm_repeat._adapters.hugging_face.evaluation import EvaluationLoader
+from petastorm_repeat._adapters.hugging_face.saving import ParquetLoaderState
+from petastorm_repeat._adapters.torch.base import loops_of
+from petastorm_repeat._adapters.torch.dataset import unshuffled
 from petastorm_repeat._operators.fields import PADDING_FIELD
+from petastorm_repeat._runtime.pipeline import Pipeline
 from petastorm_repeat.pytorch import ParquetLoader, ReaderDataset
 
 __all__ = ["Trainer"]
@@ -22,16 +26,16 @@ _IGNORED_LABEL = -100
 
 
 class Trainer(transformers.Trainer):
-    """`transformers.Trainer`, whose `train_dataset` may be what `make_parquet_loader` returns.
+    """`transformers.Trainer`, whose datasets may be what `make_parquet_loader` returns.
 
-    Every epoch is then exact, and padding rows are not trained on. A checkpoint holds the loader's state, and
-    resumes without reading the earlier batches, on any number of ranks that makes the same total batch.
-    For another kind of trainer, list this class first: `class Mine(Trainer, transformers.Seq2SeqTrainer)`.
+    Every epoch is then exact. A checkpoint holds the loader's state, and resumes without reading the earlier
+    batches, on any number of ranks that makes the same total batch. Evaluation and prediction get each row
+    once, in the order of storage. For `Seq2SeqTrainer`, list this class first among the bases of your own.
 
     Args:
         *args: As for `transformers.Trainer`.
-        **kwargs: The same. The loader makes the batches, so a `data_collator` serves evaluation alone, and is
-            an error unless the loader has a `collate_fn`. The `dataloader_` arguments are not used.
+        **kwargs: The same. The `data_collator` makes the batches of a loader that has neither a `collate_fn`
+            nor a `pad_value`. The arguments for PyTorch's worker processes and pinning are not used.
     """
 
     compute_loss: Callable[..., Any]
@@ -48,59 +52,39 @@ class Trainer(transformers.Trainer):
             ValueError: The loader does not make the batches that Trainer's arguments describe.
         """
         loader, args = self.train_dataset, self.args
+        if isinstance(loader, ReaderDataset) and args.world_size > 1 and not args.dataloader_drop_last:
+            _check_fills_steps(loader, self._train_batch_size * args.world_size)
         if not isinstance(loader, ParquetLoader):
             return super().get_train_dataloader()
-        theirs = self.get_total_train_batch_size(args) // args.gradient_accumulation_steps
-        if loader.batch_size * loader.num_ranks != theirs:
-            raise ValueError(
-                f"Trainer expects {theirs} rows from all ranks at once, but the loader gives "
-                f"{loader.batch_size} to each of {loader.num_ranks}. Make its batch_size equal "
-                "args.train_batch_size."
-            )
-        if self._has_own_collator and loader.collate_fn is None:
-            raise ValueError(
-                "The loader makes the batches, so the data_collator, a "
-                f"{type(self.data_collator).__name__}, would not be used in training. Pass it to "
-                "make_parquet_loader as collate_fn too."
-            )
-        if args.dataloader_drop_last or args.data_seed is not None:
-            warn_caller(
-                "The loader makes the batches, so dataloader_drop_last and data_seed do not affect training. "
-                "Give make_parquet_loader drop_last and seed."
-            )
-        without_unused = self._get_collator_with_removed_columns(lambda rows: rows[0], "training")
-        return TrainerLoader(loader, lambda batch: without_unused([batch]))
+        if args.auto_find_batch_size:
+            loader.batch_size = self._train_batch_size
+        else:  # Some versions take it from the checkpoint, which may be of another number of ranks.
+            self._train_batch_size: int = args.train_batch_size
+        check_training(loader, self, self._train_batch_size, self._count_replicas())
+        return TrainerLoader(loader, self._inputs_of(loader))
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         """As in `transformers.Trainer`.
 
         Args:
-            eval_dataset: A dataset, such as a `ReaderDataset`, or the name of one. None takes the trainer's.
-
-        Raises:
-            TypeError: It is a loader.
+            eval_dataset: A loader or a dataset, or the name of one. None takes the trainer's.
         """
         own: Any = self.eval_dataset
-        _check_is_dataset(own[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset or own)
+        dataset = own[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset
+        if isinstance(dataset := own if dataset is None else dataset, ParquetLoader):
+            return self._for_evaluation(dataset)
         return _with_true_length(super().get_eval_dataloader(eval_dataset))
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
-        """As in `transformers.Trainer`.
+        """As in `transformers.Trainer`. The rows of a loader or a `ReaderDataset` come in storage order.
 
         Args:
-            test_dataset: A dataset, such as a `ReaderDataset`.
-
-        Raises:
-            TypeError: It is a loader.
+            test_dataset: A loader or a dataset.
         """
-        _check_is_dataset(test_dataset)
-        runtime = runtime_of(test_dataset) if isinstance(test_dataset, ReaderDataset) else None
-        if runtime and runtime.pipeline.order.shuffle.is_random:
-            warn_caller(
-                "The reader shuffles, so the predictions are not in the order of the stored rows. Open it "
-                "with shuffle_row_groups=False and no other shuffle."
-            )
-        return _with_true_length(super().get_test_dataloader(test_dataset))
+        if isinstance(test_dataset, ParquetLoader):
+            return self._for_evaluation(test_dataset)
+        dataset = unshuffled(test_dataset) if isinstance(test_dataset, ReaderDataset) else test_dataset
+        return _with_true_length(super().get_test_dataloader(dataset))
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         """As in `transformers.Trainer`. The labels of a padding row do not count in the loss's mean.
@@ -132,8 +116,10 @@ class Trainer(transformers.Trainer):
             dataloader: What `get_train_dataloader` or one of its like has returned.
         """
         if isinstance(dataloader, TrainerLoader):
-            return dataloader.loader.reader.num_rows * dataloader.loader.num_ranks
-        return super().num_examples(dataloader)
+            return loops_of(dataloader.loader).pipeline.order.units.total_rows
+        return (
+            dataloader.rows if isinstance(dataloader, EvaluationLoader) else super().num_examples(dataloader)
+        )
 
     def training_step(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         """As in `transformers.Trainer`. A rank that has only a padding row takes part, with a loss of zero.
@@ -156,6 +142,36 @@ class Trainer(transformers.Trainer):
         finally:
             del self.compute_loss
 
+    def _count_replicas(self) -> int:
+        """The ranks that train on different rows."""
+        total = self.get_total_train_batch_size(self.args)
+        return total // (self._train_batch_size * self.args.gradient_accumulation_steps)
+
+    def _inputs_of(self, loader: ParquetLoader) -> Callable[[Pipeline], Inputs]:
+        collate_fn, collator = loader.collate_fn, self.data_collator
+        if collate_fn is None and collator is not transformers.default_data_collator:
+            if loader.options.pad_value is None:
+                collate_fn = collator
+            elif self._has_own_collator:
+                raise ValueError(
+                    f"The loader's pad_value makes the batches, so the data_collator, a "
+                    f"{type(collator).__name__}, would not be used. Leave one of them out."
+                )
+        self._set_signature_columns_if_needed()
+        columns = self._signature_columns if self.args.remove_unused_columns else None
+        return partial(Inputs, loader, collate_fn=collate_fn, columns=columns)
+
+    def _for_evaluation(self, loader: ParquetLoader) -> EvaluationLoader:
+        args = self.args
+        if args.eval_use_gather_object:
+            raise ValueError(
+                "eval_use_gather_object would gather rows that a rank evaluates only to keep in step. Leave "
+                "it out, or pass a ReaderDataset."
+            )
+        # Ranks that share a copy of the model need the same rows.
+        place = (args.process_index, args.world_size) if self._count_replicas() == args.world_size else (0, 1)
+        return EvaluationLoader(loader, self._inputs_of(loader), self, place)
+
 
 def _with_true_length(loader: Any) -> Any:
     """accelerate's shard of a dataset has one rank's length, rounded up, so repeated rows would be kept."""
@@ -165,9 +181,11 @@ def _with_true_length(loader: Any) -> Any:
     return loader
 
 
-def _check_is_dataset(dataset: Any) -> None:
-    if isinstance(dataset, ParquetLoader):
-        raise TypeError(
-            "Trainer puts the ranks' predictions together, so it must divide the rows itself, but it got a "
-            "loader to evaluate on. Pass ReaderDataset(make_reader(url)), with no cur_shard."
-        )
+def _check_fills_steps(dataset: ReaderDataset, step_rows: int) -> None:
+    with contextlib.suppress(TypeError):  # Its length is not known.
+        if len(dataset) % step_rows:
+            raise ValueError(
+                f"Trainer fills an epoch's last step with rows that it has used already, and {len(dataset)} "
+                f"rows do not make whole steps of {step_rows}. Use make_parquet_loader, or pass "
+                "dataloader_drop_last=True."
+            )

@@ -46,7 +46,7 @@ class OrderDescription:
             "transform_spec on batches": options.batched and getattr(transform, "func", None) is not None,
             "NGram": ngram and f"{ngram.length}, {ngram.delta_threshold}, {ngram.timestamp_overlap}",
         }
-        if ngram and ngram.follows_series:
+        if ngram and (ngram.follows_series or ngram.span_row_groups is None):
             described["NGram"] += f", {ngram.span_row_groups}, {list(ngram.group_by)}"
         if options.on_bad_row == "skip":
             described["on_bad_row"] = "skip"

@@ -54,6 +54,12 @@ def read_state(values: Any, description: Mapping[str, Any], seed: int | None) ->
         return integer(known["seed"], None), integer(known["epoch"]), delivered
 
 
+def rows_of(values: Any) -> int:
+    """Of a state that has not been checked yet. -1 if it is no state."""
+    rows = portable(values.get("rows")) if isinstance(values, Mapping) else None
+    return rows if isinstance(rows, int) else -1
+
+
 def _checksum(block: Block, fields: Iterable[UnischemaField]) -> int:
     """Of the numbers, texts and arrays, which is enough to tell one order of rows from another."""
     checksum = 0

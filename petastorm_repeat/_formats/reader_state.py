@@ -29,6 +29,7 @@ FORMAT = "petastorm_repeat.reader_state"
 VERSION = 2
 _CAPACITY = "shuffling_queue_capacity"
 _VIRTUAL, _TABLE_VERSION, _QUOTAS = "virtual_shards", "table_version", "quotas"
+_REMAINDER, _KEEPING = "shard_remainder", {"keep", "pad"}
 _OPTIONAL = (_VIRTUAL, _TABLE_VERSION, "on_bad_row", "mixture")  # Described only if there is one.
 _ITERATION = (
     "seed",
@@ -79,6 +80,12 @@ def read_state(
     if capacity is not None and values[_CAPACITY] not in (0, capacity):
         name = f"{_CAPACITY}, which widens shuffle_buffer_size,"
         theirs[name], ours[name] = values[_CAPACITY], capacity
+    if (
+        ours[_VIRTUAL]
+        and values["shard"] == [0, 1]
+        and {ours.get(_REMAINDER), theirs.get(_REMAINDER)} == _KEEPING
+    ):
+        theirs[_REMAINDER] = ours[_REMAINDER]  # A place in the global order is the same with padding or none.
     if differing := [name for name in ours if theirs[name] != ours[name]]:
         details = "; ".join(
             f"{name} was {theirs[name]!r:.100} and is now {ours[name]!r}" for name in differing
@@ -112,10 +119,16 @@ def table_version_of(values: Any) -> int | None:
     return _described_number(values, _TABLE_VERSION, None)
 
 
+def described(values: Any, name: str) -> Any:
+    """Of a state, or the first of a list, that has not been checked yet. None if it has none."""
+    with contextlib.suppress(KeyError, TypeError, IndexError):
+        return (values[0] if isinstance(values, list | tuple) else values)["order"][name]
+    return None
+
+
 def _described_number(values: Any, name: str, least: int | None) -> int | None:
-    """Of a state that has not been checked yet. None if it has none, or is no state."""
-    with contextlib.suppress(KeyError, TypeError, ValueError):
-        return integer(portable(values["order"][name]), least)
+    with contextlib.suppress(TypeError, ValueError):
+        return integer(portable(described(values, name)), least)
     return None
 
 

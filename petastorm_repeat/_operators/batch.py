@@ -60,22 +60,22 @@ class Gauge:
 
 
 class Chunker:
-    def __init__(self, batch: Batch | None, gauge: Gauge, state: State):
+    def __init__(self, batch: Batch | None, gauge: Gauge, state: State, peek_rows: int):
         self.state, self._batch, self._gauge = state, batch or Batch(1), gauge
+        self._peek_rows = peek_rows
         self._open: list[Block] = []
         self._open_rows = 0
         self._estimate = 0.0  # of a row's bytes
 
-    def cut(self, blocks: Iterable[Block]) -> Iterator[Chunk]:
-        size = self._batch.size or 1
+    def cut(self, blocks: Iterable[Block], split_row: int | None) -> Iterator[Chunk]:
+        """A batch ends before the pass's `split_row`, even if it is short."""
         for block in blocks:
             self._estimate = self._gauge.estimate(block)
-            for first, last in self._bounds(block.num_rows, len(block.columns)):
-                self.state = replace(self.state, row=self.state.row + last - first)
-                self._open.append(block.slice(first, last))
-                self._open_rows += last - first
-                if self._open_rows % size == 0:
-                    yield self._close()
+            if split_row is not None and 0 < (before := split_row - self.state.row) <= block.num_rows:
+                yield from self._add(block.slice(0, before))
+                yield self._close()
+                block = block.slice(before)
+            yield from self._add(block)
 
     def end_pass(self) -> Iterator[Chunk]:
         if self._open and not self._batch.spans_passes:
@@ -88,6 +88,14 @@ class Chunker:
         if self._open and not self._batch.drops_last:
             yield self._close()
 
+    def _add(self, block: Block) -> Iterator[Chunk]:
+        for first, last in self._bounds(block.num_rows, len(block.columns)):
+            self.state = replace(self.state, row=self.state.row + last - first)
+            self._open.append(block.slice(first, last))
+            self._open_rows += last - first
+            if self._open_rows % (self._batch.size or 1) == 0:
+                yield self._close()
+
     def _bounds(self, rows: int, columns: int) -> Iterator[tuple[int, int]]:
         size = self._batch.size
         if size is None:
@@ -99,6 +107,8 @@ class Chunker:
             yield 0, head
         while head < tail:
             elements = min(max(self._gauge.chunk_rows(self._estimate, columns) // size, 1), _MOST_ELEMENTS)
+            if self.state.rows < self._peek_rows:
+                elements = min(elements, -((self.state.rows - self._peek_rows) // size))
             first, head = head, min(head + elements * size, tail)
             yield first, head
         if tail < rows:

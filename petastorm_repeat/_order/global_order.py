@@ -2,6 +2,10 @@
 
 Worker r of W gets positions r, r + W, r + 2W and so on. W divides the number of virtual shards, so a worker
 reads whole virtual shards and no others.
+
+Workers that step together may differ by a row. If that row would need a step of its own, the others keep
+their last row back for it. The last step is then the last W positions, so what has been delivered after any
+step is a prefix of the order, and one state serves all workers.
 """
 
 from __future__ import annotations
@@ -16,7 +20,7 @@ from petastorm_repeat._order.epoch import Window, in_order
 from petastorm_repeat._order.options import Shard
 from petastorm_repeat._order.order import Order
 from petastorm_repeat._order.randomness import Purpose, bits, permutation
-from petastorm_repeat._order.ranges import PADDING, GlobalEpoch, Range, Ranges, Reordered, between
+from petastorm_repeat._order.ranges import PADDING, GlobalEpoch, Range, Ranges, Reordered, between, size_of
 from petastorm_repeat._order.shards import assigned_spans
 from petastorm_repeat._order.spans import Span, Spans
 from petastorm_repeat._order.state import State
@@ -58,6 +62,7 @@ class _Turns(Window):
 @dataclass(frozen=True)
 class GlobalOrder(Order):
     bytes_per_row: float = 1.0
+    step_rows: int = 0  # in each worker's batch, if the workers make equal steps with no padding
 
     def whole(self, seed: int, epoch: int, assignment: int) -> Ranges:
         return self._from(GlobalEpoch(0, 1, seed, epoch, self.shuffle.buffer_size))
@@ -78,6 +83,9 @@ class GlobalOrder(Order):
     def count_spans(self, ranges: Ranges, *, in_any_epoch: bool) -> int | None:
         return None if ranges else 0
 
+    def split_row(self, ranges: Ranges) -> int | None:
+        return size_of(ranges) - 1 if self._keeps_back(ranges) else None
+
     def for_any_worker(self, state: State) -> tuple[Shard, State]:
         own, count = state.remaining[0] if len(state.remaining) == 1 else (), self.shard.count
         lone = replace(self.shard, index=0, count=1)
@@ -96,6 +104,8 @@ class GlobalOrder(Order):
         ):
             return self.shard, state  # It has taken over a part of what others had left.
         first = order.first + own[0].start * count
+        if own[0].size == 1 and self._is_split(whole):
+            first, state = total - count, replace(state, rows_done=state.rows_done + self._keeps_back(whole))
         last = total if own[0].stop == whole[0].stop else order.first + own[0].stop * count
         rest = (Range(order._replace(shard_index=0, shard_count=1, first=first), 0, last - first),)
         return lone, replace(state, remaining=(rest,), rows_done=state.rows_done * count)
@@ -109,6 +119,11 @@ class GlobalOrder(Order):
         order, start, stop, _ = ranges[0]
         if isinstance(order, Reordered):
             mine = self._as_mine(theirs, order.ranges)
+            if self.step_rows and mine:
+                is_last_step = stop - start == 1 and self._is_split(mine)
+                rows_done = state.rows_done + (is_last_step and stop % self.step_rows == 0)
+                start, stop = size_of(mine) - 1 if is_last_step else start, size_of(mine)
+                state = replace(state, rows_done=rows_done)
             reordered = Range(order._replace(ranges=mine), start, stop)
             return replace(state, remaining=((reordered,),)) if mine else None
         if theirs.count > 1:
@@ -116,11 +131,30 @@ class GlobalOrder(Order):
         if not isinstance(order, GlobalEpoch) or order.shard_count > 1:
             return None
         rest = self._from(order._replace(first=order.first + start))
+        if self.step_rows and stop - start < self.shard.count:
+            raise ValueError(
+                f"Every rank needs a row for a step, but the state's epoch has {stop - start} left for "
+                f"{self.shard.count} ranks. Finish it on fewer ranks, or pass shard_remainder='pad' and "
+                "leave out the rows with is_padding."
+            )
         if order.first + stop != self.units.total_rows:
             if not state.parts or (stop - start) % self.shard.count:
                 return None
             rest = between(rest, 0, (stop - start) // self.shard.count)
         return replace(state, remaining=(rest,), rows_done=state.rows_done // self.shard.count)
+
+    def _keeps_back(self, ranges: Ranges) -> bool:
+        return self._is_split(ranges) and size_of(ranges) % self.step_rows == 0
+
+    def _is_split(self, ranges: Ranges) -> bool:
+        """Whether some workers have whole batches left, and the others a row more."""
+        order = ranges[0].order if ranges else None
+        order = order.ranges[0].order if isinstance(order, Reordered) else order
+        if not self.step_rows or not isinstance(order, GlobalEpoch):
+            return False
+        longer = (self.units.total_rows - order.first) % self.shard.count
+        fewest = size_of(ranges) - ((self.shard.index - order.first) % self.shard.count < longer)
+        return longer > 0 and fewest > 0 and fewest % self.step_rows == 0
 
     def _own_windows(self, order: GlobalEpoch, first: int, last: int) -> Iterator[Window]:
         """Those that hold the worker's rows `first` to `last`, counted from the start of the epoch."""
@@ -143,7 +177,8 @@ class GlobalOrder(Order):
         order = ranges[0].order if len(ranges) == 1 else None
         if not isinstance(order, GlobalEpoch) or theirs.count != self.shard.count:
             return ()
-        if theirs.remainder == "keep" or self._from(order, theirs) != (ranges[0]._replace(start=0),):
+        is_in_step = self.step_rows or theirs.remainder != "keep"
+        if not is_in_step or self._from(order, theirs) != (ranges[0]._replace(start=0),):
             return ()
         return (self._from(order)[0]._replace(start=ranges[0].start),)
 

@@ -69,6 +69,10 @@ class Order:
             count += int(np.count_nonzero((offsets > start) & (offsets < stop)))
         return count
 
+    def split_row(self, ranges: Ranges) -> int | None:
+        """Where a batch of these ranges must end early, so that this worker makes as many steps as others."""
+        return None
+
     def for_saving(self, state: State) -> State:
         """With all that an order of other weights would need to know of this one."""
         return state

@@ -54,6 +54,11 @@ class State:
     def is_as_good_as_endless(self) -> bool:
         return self.passes is None or self.passes >= 1 << 32
 
+    def lies_in(self, epoch: int) -> bool:
+        """Whether it was interrupted in that epoch, or in a loop that began with it."""
+        opening = (self.opening_epoch, self.opening_assignment) if self.remaining or self.passes_done else ()
+        return epoch in opening or (bool(self.remaining) and epoch in (self.epoch, self.assignment))
+
     def at(self, pass_number: int, row: int = 0, rows_before: int = 0) -> State:
         return replace(self, pass_number=pass_number, row=row, rows_before=rows_before, has_ended=False)
 

@@ -1,68 +1,85 @@
-"""Hands out epoch numbers and a loaded state: the only things that the iterations of one reader share."""
+"""Says where each loop over a reader starts: at the loaded state, or else at the next epoch.
+
+A loop uses up its start, even if it is abandoned. The exception is a first peek, which changes nothing.
+That a loop is no peek shows when it asks for more, or when it follows a peek.
+"""
 
 from __future__ import annotations
 
-import threading
-from collections import Counter
 from collections.abc import Collection
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from petastorm_repeat._checks import warn_caller
 from petastorm_repeat._order.randomness import draw_seed
 from petastorm_repeat._order.shards import Part
 from petastorm_repeat._order.state import State
-from petastorm_repeat._runtime.pool import renew_after_fork
-from petastorm_repeat._runtime.worker_clock import Key, Loop, Origin, WorkerClock
+from petastorm_repeat._runtime.variables import SharedVariable, Variable
 
 ENDLESS_STRIDE = 1 << 32
+_WORKER_LOOPS_REMEMBERED = 32
+
+# The worker processes of one loop know each other by PyTorch's base seed, and their number of earlier loops.
+Key = tuple[int, int]
 
 
-def warn_of_repeats(resumed_loops: int) -> None:
-    """The first may have been a peek."""
-    if resumed_loops == 3:
-        warn_caller(
-            "This is the third loop to start at the loaded state, since none has finished its epoch, so it "
-            "repeats their rows. If each loop takes a fixed number of steps, keep one iterator for all of "
-            "them, or call reader.reset() after the first."
-        )
+class Loop(NamedTuple):
+    start: State
+    generation: int
+    parts: tuple[Part, ...] = ()  # of a dataset's shard, which has its own share of a loaded state
+
+
+class _WorkerLoop(NamedTuple):
+    key: Key
+    epoch: int | None  # None if it starts at the loaded state
+    generation: int
+    awaited: int = 0  # workers that have not begun it
+    running: int = 0  # workers that have not ended it
+
+
+@dataclass(frozen=True)
+class _Count:
+    next: State  # of the next whole loop
+    generation: int = 0  # how often the clock has been set
+    is_resuming: bool = False
+    used_parts: frozenset[tuple[Part, ...]] = frozenset()  # shares of the loaded state
+    has_peeked: bool = False  # The latest loop to begin has not gone past a peek.
+    has_looped: bool = False  # Some loop has, since the clock was set.
+    worker_loops: tuple[_WorkerLoop, ...] = ()
+    ran_in_workers: bool = False  # the latest loop
 
 
 class EpochClock:
-    def __init__(self, seed: int | None, *, reassigns: bool = False, counts_peeks: bool = True):
-        """Where workers must agree on the epoch, one worker's peek must not count."""
-        self.given_seed, self._reassigns, self.counts_peeks = seed, reassigns, counts_peeks
-        self._epoch_read: int | None = None  # beyond a peek
-        self.generation = 0  # how often it has been set
-        self.workers: WorkerClock | None = None
-        self._next = State(draw_seed() if seed is None else seed, 0, 0, None)
+    def __init__(self, seed: int | None, *, reassigns: bool = False):
+        self.given_seed, self._reassigns = seed, reassigns
+        self._count = Variable(_Count(State(draw_seed() if seed is None else seed, 0, 0, None)))
+        self.generation = 0  # as of this process's copy of the loaded state
         self._loaded: State | None = None
         self._start_once: State | None = None
-        self._has_used_assignment = False
-        self._parts_delivered: set[tuple[Part, ...]] = set()  # of the loaded state
-        self._resumed_datasets: Counter[tuple[Part, ...]] = Counter()
-        self._resumed_loops = 0
-        self._renew_lock()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_lock": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._renew_lock()
 
     @property
     def seed(self) -> int:
-        return self._origin[0]
+        return self._count.get().next.seed
 
     @property
     def loaded(self) -> State | None:
-        """The rest of an interrupted iteration, until some consumer has delivered all of it."""
-        return self._loaded if self.workers is None or self.workers.is_resuming else None
+        """The rest of an interrupted loop, until another has used it up."""
+        return self._loaded if self._count.get().is_resuming else None
 
-    def has_delivered(self, parts: tuple[Part, ...]) -> bool:
-        """Whether that shard of a dataset has delivered its share of the loaded state."""
-        return parts in self._parts_delivered
+    @property
+    def ran_in_workers(self) -> bool:
+        """Whether the worker processes of a torch DataLoader made the latest loop."""
+        return self._count.get().ran_in_workers
+
+    @property
+    def is_open_in_workers(self) -> bool:
+        """Whether they did, and have not all ended it."""
+        count = self._count.get()
+        return count.ran_in_workers and count.worker_loops[-1].running > 0
+
+    def loaded_for(self, parts: tuple[Part, ...]) -> State | None:
+        """The loaded state, unless that shard of a dataset has used up its share."""
+        return None if parts in self._count.get().used_parts else self.loaded
 
     def check_seed(self, seeds: Collection[int]) -> None:
         """Of states that are to be loaded. Where workers had a seed each, there is none to compare with."""
@@ -73,149 +90,130 @@ class EpochClock:
             )
 
     def upcoming(self, passes: int | None) -> State:
-        """The whole iteration that would begin next."""
-        seed, quotas = self._origin
-        return replace(self._next, seed=seed, passes=passes, quotas=quotas)
+        """The whole loop that would begin next."""
+        return replace(self._count.get().next, passes=passes)
 
     def at_epoch(self, epoch: int, passes: int | None) -> State:
-        seed, quotas = self._origin
-        return State(seed, epoch, epoch, passes, quotas=quotas)
-
-    def begin(self, passes: int | None, start: State | None = None) -> State:
-        """Reserve the numbers of all passes at once, so that read-ahead cannot affect the count."""
-        with self._lock:
-            state, self._start_once = start or self._start_once or self.upcoming(passes), None
-            self._move_past(state)
-        if start is None and self._reassigns and self._has_used_assignment:
-            warn_caller(
-                f"reshard_each_epoch=True, but the shards of epoch {state.assignment} are used again, so "
-                "this one holds the same rows as before. Call reader.set_epoch(epoch) on every worker before "
-                "each epoch, or give Keras the callback petastorm_repeat.callbacks.SetEpoch(reader)."
-            )
-        return state
-
-    def finish(self, state: State, parts: tuple[Part, ...] = ()) -> None:
-        """An iteration has delivered a pass to its end, or has ended."""
-        with self._lock:
-            if not self.counts_peeks:
-                self._next = replace(self._next, epoch=max(self._next.epoch, state.epoch + state.pass_number))
-            loaded = self._loaded
-            if loaded is not None and (state.seed, state.epoch) == (loaded.seed, loaded.epoch):
-                rest = max(len(loaded.remaining), 1) if loaded.passes is None else loaded.passes
-                if state.has_ended or state.pass_number >= rest:
-                    self._parts_delivered.add(parts)
-                    if len(parts) <= len(loaded.parts):
-                        self.forget_loaded()
-            if state.opening_assignment != self._next.assignment:
-                return
-            self._has_used_assignment = True
-            if state.has_ended:
-                is_empty = not (state.rows or state.passes_done or state.remaining)
-                loops = max(self._next.loops_done or 0, (state.loops_done or 0) + 1)
-                self._next = replace(
-                    self._next, loops_done=None if is_empty or state.loops_done is None else loops
-                )
+        return replace(self.upcoming(passes), epoch=epoch, assignment=epoch, loops_done=0)
 
     def set(self, state: State, *, resume: bool) -> None:
-        """Count on after the state's iteration. With `resume`, that iteration is delivered first."""
-        with self._lock:
-            self._next = State(
-                state.seed, state.epoch, state.opening_assignment, None, state.loops_done, state.quotas
-            )
-            self._move_past(state)
-            self._loaded, self._start_once = state if resume else None, None
-            self._has_used_assignment, self._parts_delivered, self._resumed_datasets = False, set(), Counter()
-            self.generation, self._resumed_loops, self._epoch_read = self.generation + 1, 0, None
-            if self.workers is not None:
-                self.workers.set(
-                    self.generation,
-                    (state.seed, state.quotas),
-                    self._first_epoch_of_workers,
-                    is_resuming=resume,
-                )
+        """Count on after the state's loop. With `resume`, that loop comes first."""
+        with self._count.locked():
+            old = self._count.get()
+            self.generation, self._loaded, self._start_once = old.generation + 1, state, None
+            # A loop that still expects workers must give them what it gave the others.
+            waiting = tuple(each for each in old.worker_loops if each.awaited)
+            self._count.set(_Count(_after(state), self.generation, resume, worker_loops=waiting))
 
-    def note_reading(self, epoch: int) -> None:
-        """More than a peek has been read of an iteration that began with that epoch."""
-        is_again, self._epoch_read = epoch == self._epoch_read, epoch
-        if is_again and not self.counts_peeks:
-            warn_caller(
-                f"Epoch {epoch} is read again, in the same order: with virtual_shards, only a pass that is "
-                "read to its end moves on to the next epoch. Call set_epoch(epoch) before each epoch, or "
-                "give Keras the callback petastorm_repeat.callbacks.SetEpoch(reader)."
-            )
-
-    def forget_loaded(self) -> None:
-        self._loaded = None
-        if self.workers is not None:
-            self.workers.stop_resuming()
+    def reset(self) -> None:
+        """Forget the loaded state, and that workers were in a loop."""
+        self._change(is_resuming=False, ran_in_workers=False)
 
     def start_next_at(self, state: State) -> None:
         """For an iterator that someone else makes, such as Keras: the next to begin starts there."""
         self._start_once = state
 
-    def count_resumed_dataset(self, parts: tuple[Part, ...]) -> None:
-        """A dataset's length is fixed, so it cannot become whole. One peek is not worth a warning."""
-        self._resumed_datasets[parts] += 1
-        if self._resumed_datasets[parts] > (1 if self.has_delivered(parts) else 2):
+    def begin(
+        self, passes: int | None, start: State | None, parts: tuple[Part, ...], *, counts_peek: bool
+    ) -> Loop:
+        """With `counts_peek`, even a first peek takes its epoch's number. It never uses up a loaded state."""
+        with self._count.locked():
+            count = self._count.get()
+            loop = Loop(start or self._start_once or self.upcoming(passes), count.generation, parts)
+            self._start_once = None
+            if count.has_peeked:
+                self._take(loop)
+            elif counts_peek:
+                self.move_past(loop.start)
+            self._change(has_peeked=True, ran_in_workers=False)
+        if start is None and self._reassigns and count.has_looped:
             warn_caller(
-                "This dataset was made from a loaded state, so each iteration of it is only the rest of that "
-                "epoch. For whole epochs, call repeat() on it, or call reader.reset() and make a new one."
+                f"reshard_each_epoch=True, but the shards of epoch {loop.start.assignment} are used again, "
+                "so this one holds the same rows as before. Call set_epoch(epoch) on every worker before "
+                "each epoch, or give Keras the callback petastorm_repeat.callbacks.SetEpoch(reader)."
             )
+        return loop
 
-    def count_resumed_loop(self) -> None:
-        self._resumed_loops += 1
-        warn_of_repeats(self._resumed_loops)
+    def use_up(self, loop: Loop) -> None:
+        """The loop is more than a peek."""
+        with self._count.locked():
+            if loop.generation == self._count.get().generation:
+                self._take(loop)
+                self._change(has_peeked=False, has_looped=True)
 
-    def share_with_workers(self) -> WorkerClock:
-        """The count for loops whose workers are other processes, each with a copy of this clock."""
-        if self.workers is None:
-            self.workers = WorkerClock()
-            self.workers.set(
-                self.generation,
-                (self._next.seed, self._next.quotas),
-                self._first_epoch_of_workers,
-                is_resuming=self._loaded is not None,
-            )
-        self.workers.move_to(self._first_epoch_of_workers)
-        return self.workers
+    def move_past(self, state: State) -> None:
+        with self._count.locked():
+            following = self._count.get().next
+            self._change(next=replace(following, epoch=max(following.epoch, _after(state).epoch)))
+
+    def end(self, loop: Loop, *, is_empty: bool) -> None:
+        """The loop has been read to its end. Workers compare their numbers of such loops in a handover."""
+        with self._count.locked():
+            self.use_up(loop)
+            following, done = self._count.get().next, loop.start.loops_done
+            if loop.start.opening_assignment == following.assignment:
+                loops = None if is_empty or done is None else max(following.loops_done or 0, done + 1)
+                self._change(next=replace(following, loops_done=loops))
+
+    def share_with_workers(self) -> None:
+        """From now on, the copies of this clock in child processes keep one count."""
+        if not isinstance(self._count, SharedVariable):
+            self._count = SharedVariable(self._count.get())
 
     def begin_in_worker(
-        self, key: Key | None, count: int, passes: int | None, own: State | None = None
-    ) -> tuple[State, Loop]:
-        """The iteration of the loop with this key, which is the same in each of its `count` workers.
+        self, key: Key, workers: int, passes: int | None, own: State | None, *, counts_peek: bool
+    ) -> Loop:
+        """The first worker begins the loop, and the others join it. Each may have loaded its `own` rest."""
+        with self._count.locked():
+            count = self._count.get()
+            shared = next((each for each in count.worker_loops if each.key == key), None)
+            # With PyTorch reseeded, a later loop has the same key. It gets the same epoch, but never a rest.
+            if shared is None or (not shared.awaited and (own or shared.epoch is None)):
+                if own is not None:
+                    self.set(own, resume=False)
+                rest = own or (self._of_generation(count.generation) if count.is_resuming else None)
+                loop = self.begin(passes, rest, (), counts_peek=counts_peek)
+                shared = _WorkerLoop(key, None if rest else loop.start.epoch, loop.generation)
+            if not shared.awaited:
+                shared = shared._replace(awaited=workers, running=workers)
+            self._remember(shared._replace(awaited=shared.awaited - 1))
+            if own is None and shared.epoch is not None:
+                return Loop(replace(self.upcoming(passes), epoch=shared.epoch), shared.generation)
+            return Loop(own or self._of_generation(shared.generation), shared.generation)
 
-        Unless each has its `own` rest of it.
-        """
-        assert self.workers is not None
-        # The shards must not move with the count, which one trainer's peek could advance.
-        advances = self.counts_peeks and not self._reassigns
-        epochs = passes or ENDLESS_STRIDE if advances else 0
-        if own is not None and key is not None:
-            return own, self.workers.resume(key, count, epochs, (own.seed, own.quotas), own.opening_epoch)
-        loop = self.workers.begin(key, count, epochs)
-        if not loop.is_resumed:
-            return self.at_epoch(loop.epoch, passes), loop
-        if self._loaded is None or loop.generation != self.generation:
+    def end_in_worker(self, key: Key, loop: Loop) -> None:
+        """A peek may finish a worker that has few rows, so the loop is used up when all have ended."""
+        with self._count.locked():
+            for shared in [each for each in self._count.get().worker_loops if each.key == key]:
+                self._remember(shared._replace(running=shared.running - 1))
+                if shared.running == 1:
+                    self.use_up(loop)
+
+    def _of_generation(self, generation: int) -> State:
+        if self._loaded is None or generation != self.generation:
             raise RuntimeError(
                 "A state was loaded after this DataLoader's workers had started, so they do not have it. "
                 "Make a new torch DataLoader after load_state_dict()."
             )
-        warn_of_repeats(loop.times_resumed)
-        return self._loaded, loop
+        return self._loaded
 
-    @property
-    def _origin(self) -> Origin:
-        """A StatefulDataLoader loads its state in the worker processes alone."""
-        return (self._next.seed, self._next.quotas) if self.workers is None else self.workers.origin
+    def _remember(self, shared: _WorkerLoop) -> None:
+        others = [each for each in self._count.get().worker_loops if each.key != shared.key]
+        self._change(worker_loops=(*others, shared)[-_WORKER_LOOPS_REMEMBERED:], ran_in_workers=True)
 
-    @property
-    def _first_epoch_of_workers(self) -> int:
-        return self._next.assignment if self._reassigns else self._next.epoch
+    def _take(self, loop: Loop) -> None:
+        self.move_past(loop.start)
+        loaded, start = self.loaded, loop.start
+        if loaded is not None and (start.seed, start.epoch) == (loaded.seed, loaded.epoch):
+            is_share = len(loop.parts) > len(loaded.parts)
+            self._change(is_resuming=is_share, used_parts=self._count.get().used_parts | {loop.parts})
 
-    def _move_past(self, state: State) -> None:
-        used = (ENDLESS_STRIDE if state.passes is None else state.passes) if self.counts_peeks else 0
-        self._next = replace(self._next, epoch=max(self._next.epoch, state.epoch + used))
+    def _change(self, **changes: Any) -> None:
+        with self._count.locked():
+            self._count.set(replace(self._count.get(), **changes))
 
-    def _renew_lock(self) -> None:
-        self._lock = threading.RLock()
-        renew_after_fork(self, EpochClock._renew_lock)
+
+def _after(state: State) -> State:
+    """A loop takes the numbers of all its passes at once, so that read-ahead cannot affect the count."""
+    epoch = state.epoch + (ENDLESS_STRIDE if state.passes is None else state.passes)
+    return State(state.seed, epoch, state.opening_assignment, None, state.loops_done, state.quotas)

@@ -15,6 +15,7 @@ from petastorm_repeat._meter import Timing
 from petastorm_repeat._operators.base import BlockOperator
 from petastorm_repeat._operators.batch import Chunk, Gauge
 from petastorm_repeat._order.state import State
+from petastorm_repeat._runtime.clock import Loop
 from petastorm_repeat._runtime.history import History
 from petastorm_repeat._runtime.pipeline import Pipeline
 from petastorm_repeat._runtime.pool import Pool, renew_after_fork, stopped_error
@@ -43,7 +44,8 @@ class Cursor:
     """One iteration of a pipeline. It holds nothing that cannot be made again from its state.
 
     With no `start` it is a whole iteration, numbered when it is first read. One that is not `is_counted`
-    needs a start, and leaves the clock alone. Threads may share it.
+    needs a start, and leaves the clock alone. It is a peek until it is asked for more than `peek_rows`.
+    Threads may share it.
     """
 
     def __init__(
@@ -54,16 +56,20 @@ class Cursor:
         start: State | None = None,
         *,
         is_counted: bool = True,
+        counts_peek: bool = True,
+        peek_rows: int = 1,
     ):
         self._runtime, self.pipeline, self._convert = runtime, pipeline, convert
-        self._start, self._is_counted = start, is_counted
+        self._start, self._is_counted, self._peek_rows = start, is_counted, peek_rows
+        # Workers that share one order must agree on the epoch, whichever of them has peeked.
+        self._counts_peek = counts_peek and not pipeline.order.shard.virtual
+        self._loop: Loop | None = None
         self._history: History | None = None
         self._ahead: ReadAhead[_Finished] | None = None
         # A chunk's elements, how many have been handed over, and the rows before the chunk and in each.
         # It is replaced in one step, so that a signal handler never sees half a move.
         self._place: tuple[Sequence[Any], int, int, int] = ((), 0, 0 if start is None else start.rows, 0)
         self._epoch: int | None = None
-        self._is_past_a_peek = False  # It has handed over a second chunk.
         self._answered_at: float | None = None
         self._renew_lock()
 
@@ -101,13 +107,6 @@ class Cursor:
         if not self._advance():
             return None
         elements, self._place = self._place[0], ((), 0, self.state.rows, 0)
-        clock, state = self._runtime.clock, self.state
-        if (
-            not clock.counts_peeks
-            and self._is_past_a_peek
-            and 0 < state.row == self.pipeline.plan(state).rows
-        ):
-            clock.finish(state.next_pass())  # Keras never reads the end.
         return elements
 
     @property
@@ -152,11 +151,23 @@ class Cursor:
     def begin(self) -> History:
         """Take its epoch numbers, if it has not yet."""
         if self._history is None:
-            if self._is_counted:  # Kept at once, so that Ctrl-C cannot cost it an epoch's number.
-                self._start = self._runtime.clock.begin(self.pipeline.passes, self._start)
-            assert self._start is not None
-            self._history = self._runtime.begin(self, self._start, is_counted=self._is_counted)
+            if self._is_counted and self._loop is None:  # Kept at once, so that Ctrl-C cannot cost an epoch.
+                self._loop = self._runtime.clock.begin(
+                    self.pipeline.passes,
+                    self._start,
+                    self.pipeline.order.parts,
+                    counts_peek=self._counts_peek,
+                )
+            start = self._start if self._loop is None else self._loop.start
+            assert start is not None
+            self._history = self._runtime.begin(self, start, is_counted=self._is_counted)
         return self._history
+
+    def abandon(self) -> None:
+        """It will not be read again."""
+        if self._history is not None:
+            self._history.is_over = True
+        self.close()
 
     def close(self) -> None:
         """Drop what has been read ahead. It would be read again if the cursor went on."""
@@ -175,6 +186,10 @@ class Cursor:
         before, place = history.handed_over, self._place
         if before.has_ended:
             return False
+        if history.is_peek and before.rows >= self._peek_rows:
+            if self._loop is not None:
+                self._runtime.clock.use_up(self._loop)
+            history.is_peek = False
         try:
             end = _Finished((), replace(before, has_ended=True))
             asked_at = time.perf_counter()
@@ -190,15 +205,14 @@ class Cursor:
             history.handed_over, self._place = before, place
             self.close()
             raise
-        if elements and self._epoch is not None and self._is_counted and not self._is_past_a_peek:
-            self._is_past_a_peek = True
-            self._runtime.clock.note_reading(state.epoch)
         if elements:
             self._epoch = state.epoch + (state.pass_number if state.row else state.pass_number - 1)
-        if self._is_counted and (state.has_ended or state.pass_number > before.pass_number):
-            self._runtime.clock.finish(state, self.pipeline.order.parts)
         if state.has_ended:
-            self.close()
+            history.is_peek, history.is_whole = False, True
+            self.abandon()
+            if self._loop is not None:
+                is_empty = not (state.rows or state.passes_done or state.remaining)
+                self._runtime.clock.end(self._loop, is_empty=is_empty)
         return not state.has_ended
 
     def _note_request(self, asked_at: float, rows: int) -> None:
@@ -217,7 +231,7 @@ class Cursor:
         finish = partial(_finish, pipeline, pool, gauge, self._convert)
         jobs = (
             Job(partial(finish, chunk), chunk.nbytes, attrgetter("nbytes"), gauge.is_guessing)
-            for chunk in read_chunks(history, pool, gauge)
+            for chunk in read_chunks(history, pool, gauge, self._peek_rows)
         )
         ahead = self._ahead = ReadAhead(pool, jobs, self._runtime.max_queued_chunks, _SLACK_BYTES)
         return ahead

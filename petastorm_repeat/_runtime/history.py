@@ -28,6 +28,9 @@ class History:
     def __init__(self, pipeline: Pipeline, state: State):
         self.pipeline = pipeline
         self.handed_over = state  # The consumer has been given no more than this.
+        self.is_peek = True  # so far
+        self.is_whole = False  # The consumer has had all of it.
+        self.is_over = False  # That, or the consumer has left it for good.
         self._windows: deque[Seen] = deque()
 
     def record(self, seen: Seen) -> None:

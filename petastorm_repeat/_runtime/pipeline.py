@@ -122,7 +122,10 @@ class Pipeline:
             return Count()
         if self.keeps_source_batches:
             return Count(self.order.count_spans(plan.ranges, in_any_epoch=is_whole), plan.rows)
-        return Count(plan.rows) if self.batch is None else Count(plan.rows).batched(self.batch.size, False)
+        if self.batch is None:
+            return Count(plan.rows)
+        is_split = self.order.split_row(plan.ranges) is not None
+        return Count(Count(plan.rows + is_split).batched(self.batch.size, False).elements, plan.rows)
 
     def length(self, state: State, then: Callable[[Count], Count] = lambda count: count) -> float | None:
         """The iteration's number of elements, or ENDLESS, or None where only reading would tell.

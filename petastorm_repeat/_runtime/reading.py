@@ -42,15 +42,16 @@ class _Supply(NamedTuple):
     run: RunAll
 
 
-def read_chunks(history: History, pool: Pool, gauge: Gauge) -> Generator[Chunk, None, None]:
-    """From where the history's consumer stands."""
+def read_chunks(history: History, pool: Pool, gauge: Gauge, peek_rows: int) -> Generator[Chunk, None, None]:
+    """From where the history's consumer stands. A chunk ends with the element that completes a peek."""
     pipeline, state = history.pipeline, history.handed_over
-    chunker, empty_passes = Chunker(pipeline.batch, gauge, state), 0
+    chunker, empty_passes = Chunker(pipeline.batch, gauge, state, peek_rows), 0
     with contextlib.closing(_read_ahead(pipeline, pool, state)) as loaded:
         supply = _Supply(timed(loaded, None, pool.meter), partial(_in_workers, pool))
         while (state := chunker.state).has_pass and empty_passes <= _empty_passes_allowed(pipeline, state):
             plan = pipeline.plan(state)
-            yield from chunker.cut(timed(_read_pass(history, plan, state, supply), "shuffle", pool.meter))
+            blocks = timed(_read_pass(history, plan, state, supply), "shuffle", pool.meter)
+            yield from chunker.cut(blocks, pipeline.order.split_row(plan.ranges))
             rows = chunker.state.row
             if pipeline.counts_are_known and rows != plan.rows:
                 raise _miscounted("A pass", plan.rows, rows)

@@ -7,13 +7,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from petastorm_repeat._checks import warn_caller, whole_number
+from petastorm_repeat._checks import whole_number
 from petastorm_repeat._formats.fingerprints import Describe
 from petastorm_repeat._formats.reader_state import read_state, write_state
-from petastorm_repeat._operators.base import PassOperator
 from petastorm_repeat._order.handover import Worker, in_step_with, take_over
+from petastorm_repeat._order.order import Order
 from petastorm_repeat._order.state import State
-from petastorm_repeat._runtime.clock import EpochClock
+from petastorm_repeat._runtime.clock import ENDLESS_STRIDE, EpochClock
 from petastorm_repeat._runtime.cursor import Cursor
 from petastorm_repeat._runtime.history import History
 from petastorm_repeat._runtime.pipeline import Pipeline
@@ -23,11 +23,6 @@ StateDict = Mapping[str, Any]
 
 
 class Runtime:
-    _latest: History | None
-    _open: History | None  # the longest earlier one that had not ended
-    _uncounted: History | None  # a later one that left the clock alone
-    _worker_loops: int  # those that came before all these
-
     def __init__(
         self,
         pipeline: Pipeline,
@@ -38,25 +33,19 @@ class Runtime:
     ):
         self.pipeline, self.pool, self.describe = pipeline, pool, describe
         self.max_queued_chunks = max_queued_chunks
-        self.clock = EpochClock(
-            seed, reassigns=pipeline.order.reassigns, counts_peeks=not pipeline.order.shard.virtual
-        )
+        self.clock = EpochClock(seed, reassigns=pipeline.order.reassigns)
         self.shared_cursor: Cursor | None = None  # of all calls of tf_tensors
         self._cursors: weakref.WeakSet[Cursor] = weakref.WeakSet()
-        self._forget_iterations()
+        # The latest iteration, and the last one before it that was more than a peek.
+        self._latest: History | None = None
+        self._earlier: History | None = None
+        self._is_latest_counted = True
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "shared_cursor": None, "_cursors": None} | dict.fromkeys(
-            ["_latest", "_open", "_uncounted"]
-        )
+        return vars(self) | dict.fromkeys(["shared_cursor", "_cursors", "_latest", "_earlier"])
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _cursors=weakref.WeakSet())
-
-    @property
-    def ran_in_workers(self) -> bool:
-        """Whether the worker processes of a torch DataLoader made the latest iteration."""
-        return self.clock.workers is not None and self.clock.workers.loops > self._worker_loops
 
     def begin(self, cursor: Cursor, state: State, *, is_counted: bool) -> History:
         """A cursor calls this when it is first read."""
@@ -69,73 +58,69 @@ class Runtime:
             )
         history = History(pipeline, state)
         self._cursors.add(cursor)
-        earlier = (each for each in (self._latest, self._open) if each and not each.handed_over.has_ended)
-        longest = max(earlier, key=lambda each: each.handed_over.rows, default=None)
-        if is_counted or self.ran_in_workers:
-            self._forget_iterations()
-            self._open = longest
-        self._latest, self._uncounted = (history, None) if is_counted else (self._latest, history)
+        if self._latest is not None and not self._latest.is_peek:
+            self._earlier = self._latest
+        self._latest, self._is_latest_counted = history, is_counted
         return history
 
     def rest_after(self, consumed: int, otherwise: Cursor) -> State:
-        """What follows that many rows of the latest iteration, whoever made it."""
-        consumed, latest, uncounted = checked_rows(consumed), self._latest, self._uncounted
-        if self.ran_in_workers:
+        """What follows that many rows of the latest iteration that has come so far, whoever made it."""
+        consumed, latest, earlier = checked_rows(consumed), self._latest, self._earlier
+        if self.clock.ran_in_workers:
             raise ValueError(
                 f"state_dict(consumed={consumed}) cannot see into the worker processes of a torch "
                 "DataLoader, which made the latest iteration. Use num_workers=0, or our own DataLoader."
             )
-        if uncounted is not None and (latest is None or consumed <= uncounted.handed_over.rows):
-            if (
-                latest is not None
-                and not latest.handed_over.has_ended
-                and consumed <= latest.handed_over.rows
-            ):
-                raise ValueError(
-                    f"state_dict(consumed={consumed}) could count the rows of either of two iterations: a "
-                    "loop over reader.epoch() or a ReaderDataset, and an earlier one that has not ended. "
-                    "Call reader.set_epoch() between them, or give each a reader of its own."
-                )
-            latest = uncounted
-        if latest and self._open and latest.handed_over.rows < consumed <= self._open.handed_over.rows:
-            latest = self._open  # The latest has not come that far, so it was a peek.
-        return otherwise.rest(consumed) if latest is None else latest.rest_after(consumed)
+        if latest is None:
+            return otherwise.rest(consumed)
+        if earlier is None or consumed > earlier.handed_over.rows:
+            return latest.rest_after(consumed)
+        if consumed > latest.handed_over.rows:
+            return earlier.rest_after(consumed)
+        if not earlier.is_over and (latest.is_peek or latest.is_over or not self._is_latest_counted):
+            raise ValueError(
+                f"state_dict(consumed={consumed}) could count the rows of either of two iterations: the "
+                "latest, and an earlier one that has not ended. Call reader.reset() when you abandon a loop, "
+                "and use another reader to peek or to evaluate inside one."
+            )
+        return latest.rest_after(consumed)
 
-    def warn_if_read_elsewhere(self) -> None:
+    def check_not_read_elsewhere(self) -> None:
         """The place of a cursor that has not been read says nothing of a loop that is under way."""
-        latest, workers = self._uncounted or self._latest, self.clock.workers
-        if (self.ran_in_workers and workers and not workers.has_finished) or (
-            latest and latest.handed_over.has_pass and not latest.handed_over.has_ended
-        ):
-            warn_caller(
+        latest = self._latest
+        if self.clock.is_open_in_workers or (latest and latest.handed_over.has_pass and not latest.is_whole):
+            raise ValueError(
                 "reader.state_dict() is the reader's own place, which the unfinished loop over its dataset "
-                "or loader has not moved. Save the loader's state_dict(), or pass consumed=rows."
+                "or loader has not moved. Save the loader's state_dict(), or pass consumed=rows. For the "
+                "start of the next epoch, call reader.reset() first."
             )
 
-    def save(self, state: State, capacity: int = 0) -> dict[str, Any]:
+    def save(self, state: State, capacity: int = 0, order: Order | None = None) -> dict[str, Any]:
         assert self.describe is not None
-        epochs = self.pipeline.passes
+        epochs, order = self.pipeline.passes, order or self.pipeline.order
         if epochs is not None and state.passes != 0:
             # Passes that a dataset's repeat() added belong to that dataset, not to the reader's state.
             left = max(epochs - state.passes_done % epochs, len(state.remaining))
             state = replace(state, passes=min(left, state.passes or left))
-        shard, state = self.pipeline.order.for_any_worker(self.pipeline.order.for_saving(state))
+        shard, state = order.for_any_worker(order.for_saving(state))
         return write_state(state, shard, self.describe, capacity)
 
     def parse(
         self,
         saved: StateDict | Sequence[StateDict],
         capacity: int | None = None,
-        operators: Sequence[PassOperator] = (),
+        pipeline: Pipeline | None = None,
         *,
         is_in_step: bool = False,
     ) -> State:
         """What this worker has left: of its own state, or as its share of all workers' states.
 
-        If all workers were `in_step`, the first one's state may do for the others.
+        `pipeline` is that of a loader with an order of its own. If all workers were `in_step`, the first
+        one's state may do for the others.
         """
         assert self.describe is not None
-        order, is_own = self.pipeline.order, isinstance(saved, Mapping)
+        order, is_own = (pipeline or self.pipeline).order, isinstance(saved, Mapping)
+        operators = () if pipeline is None else pipeline.operators
         if not is_own and not (isinstance(saved, list | tuple) and saved):
             raise ValueError(
                 f"load_state_dict needs a state_dict() or a list of them, but got {saved!r:.200}. If it is "
@@ -146,10 +131,9 @@ class Runtime:
             for each in ([saved] if is_own else saved)
         ]
         self.clock.check_seed({state.seed for _, state in workers})
-        return order.adopted(self._own_rest(workers, is_own=is_own, is_in_step=is_in_step))
+        return order.adopted(self._own_rest(order, workers, is_own=is_own, is_in_step=is_in_step))
 
-    def _own_rest(self, workers: Sequence[Worker], *, is_own: bool, is_in_step: bool) -> State:
-        order = self.pipeline.order
+    def _own_rest(self, order: Order, workers: Sequence[Worker], *, is_own: bool, is_in_step: bool) -> State:
         shared = {order.for_this_worker(theirs.shard, state) for theirs, state in workers}
         if len(shared) == 1 and (state := shared.pop()) is not None:
             return state
@@ -172,12 +156,23 @@ class Runtime:
 
     def set(self, state: State, *, resume: bool) -> None:
         self.clock.set(state, resume=resume)
-        self.shared_cursor = None
-        self._forget_iterations()
+        self.shared_cursor = self._latest = self._earlier = None
+
+    def first_epoch_of(self, loop: int) -> int:
+        """Of a trainer's loop with that number."""
+        return loop * (self.pipeline.passes or ENDLESS_STRIDE)
+
+    def set_epoch(self, epoch: int) -> None:
+        """A loaded state that lies in that epoch is kept."""
+        loaded = self.clock.loaded
+        if loaded is not None and loaded.lies_in(epoch):
+            self.set(loaded, resume=True)
+        else:
+            self.set(self.clock.at_epoch(epoch, 0), resume=False)
 
     def reset(self) -> None:
-        self.clock.forget_loaded()
-        self.shared_cursor = None
+        self.clock.reset()
+        self.shared_cursor = self._latest = self._earlier = None
 
     def check_running(self) -> None:
         self.pool.check_running()
@@ -193,10 +188,6 @@ class Runtime:
         """Free what can be made again."""
         self.pool.release()
         self.pipeline.source.release()
-
-    def _forget_iterations(self) -> None:
-        self._latest = self._open = self._uncounted = None
-        self._worker_loops = 0 if self.clock.workers is None else self.clock.workers.loops
 
 
 def checked_rows(consumed: int) -> int:

@@ -27,9 +27,18 @@ from petastorm_repeat._sources.base import Read, Source
 
 
 class NGramSource(Source):
-    def __init__(self, rows: Source, keys: Source, key_fields: Fields, operator: Decode, workers: Workers):
-        """`keys` has the same rows as `rows`, with the timestamp and the series alone."""
+    def __init__(
+        self,
+        rows: Source,
+        keys: Source,
+        key_fields: Fields,
+        files: np.ndarray,
+        operator: Decode,
+        workers: Workers,
+    ):
+        """`keys` has the same rows as `rows`, with only the timestamp and the series. `files` is by unit."""
         self._rows, self._operator, self._workers = rows, operator, workers
+        self._times: np.ndarray | None = None  # as stored, where a transform must not change them
         ngram, units = operator.fields.ngram, range(len(rows.units.rows))
         blocks = workers.map(partial(_read_unit, keys, unit, None) for unit in units)
         sizes = np.array([block.num_rows for block in blocks], np.int64)
@@ -37,8 +46,10 @@ class NGramSource(Source):
         # The rows by series and time, and the places in that order at which windows begin.
         self._sorted = self._starts = np.zeros(0, np.int64)
         if sizes.any():
-            self._sort(decoded(Block.concat(blocks), key_fields.selected), key_fields, sizes)
+            self._sort(decoded(Block.concat(blocks), key_fields.selected), key_fields, files)
         counts = np.bincount(self._unit_of(self._sorted[self._starts]), minlength=len(sizes))
+        ends = self._unit_of(self._sorted[self._starts + ngram.length - 1])
+        self.spans_units = bool((ends != self._unit_of(self._sorted[self._starts])).any())
         self._first_start, self.units = np.cumsum(counts) - counts, Units(counts, np.maximum(counts, 1))
         self.fingerprint, self.bytes_per_row = rows.fingerprint, rows.bytes_per_row * ngram.length
 
@@ -48,19 +59,24 @@ class NGramSource(Source):
     def release(self) -> None:
         self._rows.release()
 
-    def _sort(self, keys: Block, fields: Fields, sizes: np.ndarray) -> None:
+    def _sort(self, keys: Block, fields: Fields, files: np.ndarray) -> None:
         ngram, by_name = fields.ngram, {field.name: field for field in fields.selected}
         name = timestamp_name(ngram)
         times = checked_times(ngram, to_batch(keys.columns[name], by_name[name], ragged=True))
         series = [_numbered(keys.columns[name], name) for name in ngram.group_by]
-        if not ngram.span_row_groups:
-            series.append(np.repeat(np.arange(len(sizes)), sizes))
-        order = np.argsort(times, kind="stable")
-        for numbers in series:
+        units = self._unit_of(np.arange(len(times)))
+        order = np.argsort(times, kind="stable") if ngram.follows_series else np.arange(len(times))
+        for numbers in series if ngram.span_row_groups else [units, *series]:
             order = order[np.argsort(numbers[order], kind="stable")]
         ends_series = np.zeros(len(order) - 1, bool)
+        if not ngram.span_row_groups:
+            ends_series = np.diff(units[order]) != 0
+        if ngram.span_row_groups is None:  # Other groups may hold other series, so no more is joined.
+            ends_series &= (np.diff(files[units[order]]) != 0) | (times[order[1:]] < times[order[:-1]])
         for numbers in series:
             ends_series |= np.diff(numbers[order]) != 0
+        if not ngram.follows_series and type(self._operator) is not Decode:
+            self._times = times
         starts = window_starts(ngram, times[order], ends_series)
         self._sorted, self._starts = order, starts[np.argsort(order[starts])]
 
@@ -76,7 +92,22 @@ class NGramSource(Source):
         block = self._gather(self._sorted[places], span)
         with self._rows.locating_errors(block):
             block = self._operator.run(block, self._workers)
+        if self._times is not None:
+            self._check_times(block, self._times[self._sorted[places]])
         return windows_at(block, np.searchsorted(places, starts), self._operator.fields)
+
+    def _check_times(self, block: Block, stored: np.ndarray) -> None:
+        fields = self._operator.fields
+        name = timestamp_name(fields.ngram)
+        times = checked_times(
+            fields.ngram, to_batch(block.columns[name], fields.schema.fields[name], ragged=True)
+        )
+        if not np.array_equal(times, stored):
+            raise ValueError(
+                f"The transform changes the timestamps {name!r}, but windows that run on into the next row "
+                "group are found by the stored ones. Give the NGram span_row_groups=True to go by those, or "
+                "span_row_groups=False to go by the transform's, inside each row group."
+            )
 
     def _gather(self, rows: np.ndarray, span: Span) -> Block:
         units = self._unit_of(rows)

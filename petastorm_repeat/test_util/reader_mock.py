@@ -28,6 +28,7 @@ class ReaderMock:
 
     batched_output = False
     last_row_consumed = False
+    num_epochs = None
 
     def __init__(
         self,

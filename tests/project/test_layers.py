@@ -21,7 +21,7 @@ LAYERS = [
     {"_columns"},
     {"_schema"},
     {"_meter"},
-    {"_cpython"},
+    {"_cpython", "_agreement"},
     {"_checks"},
     {"errors"},
 ]

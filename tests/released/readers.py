@@ -92,7 +92,9 @@ SECOND_OF_TWO = {"cur_shard": 1, "shard_count": 2}
 
 
 def ngrams(overlap=True, **options):
-    return rows(schema_fields=NGram({0: ["id", "x"], 1: ["id"]}, 1, "id", overlap), **options)
+    """The argument for the windows that were then the default is the upgrade step of 0.3.0."""
+    ngram = NGram({0: ["id", "x"], 1: ["id"]}, 1, "id", overlap, span_row_groups=False)
+    return rows(schema_fields=ngram, **options)
 
 
 def shard_of_three(index, make=rows, **options):

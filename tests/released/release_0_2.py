@@ -70,7 +70,7 @@ READERS = {
     "NGram in row groups": partial(series, span_row_groups=False),
     "NGram, spanning": partial(series, span_row_groups=True),
     "NGram, spanning, no overlap": partial(series, False, span_row_groups=True),
-    "NGram, group_by": partial(series, group_by="label"),
+    "NGram, group_by": partial(series, span_row_groups=False, group_by="label"),
     "NGram, spanning, group_by": partial(series, span_row_groups=True, group_by="label"),
 }
 

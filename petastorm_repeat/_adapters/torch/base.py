@@ -6,19 +6,12 @@ import abc
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
-from petastorm_repeat._adapters.torch.callers import lightning_calls
-from petastorm_repeat._adapters.torch.loops import (
-    Loops,
-    load,
-    loop_length,
-)
-from petastorm_repeat._adapters.torch.ranks import place_in_process_group, warn_if_unsharded
-from petastorm_repeat._order.state import State
+from petastorm_repeat._adapters.torch.loops import Loops, loop_length
+from petastorm_repeat._adapters.torch.ranks import Ranks
+from petastorm_repeat._checks import whole_number
+from petastorm_repeat._opening import runtime_of
 
 Loader = TypeVar("Loader", bound="LoaderBase")
-
-# It keeps that last length for all later epochs, and counts the steps before its checkpoint itself.
-_LIGHTNINGS_RESUME = ("len", "load", "iter", "len")
 
 
 class Sampler(NamedTuple):
@@ -44,47 +37,53 @@ class LoaderBase:
             self.reader.cleanup_cache()
 
 
-class ReaderLoader(LoaderBase, abc.ABC):
-    """A loader of Petastorm's, whose length is that of its next loop."""
+class LoopingLoader(LoaderBase, abc.ABC):
+    """A loader of this package."""
 
-    _calls: tuple[str, ...] = ()  # the latest few since a batch was asked for
+    batch_size: int
+    _ranks: Ranks
 
     def __len__(self) -> int:
-        """The number of batches in the next loop. A TypeError where only reading would tell."""
+        """The number of batches in a whole loop. A TypeError where only reading would tell."""
         loops = self._current_loops()
-        self._note("len")
-        if self._calls != _LIGHTNINGS_RESUME:
-            return loop_length(loops.runtime, loops.pipeline, whole=lightning_calls())
-        if loops.runtime.clock.loaded and not loop_length(loops.runtime, loops.pipeline):
-            list(loops)  # Lightning will not ask for a rest of nothing, so the next epoch would get it.
-        return loop_length(loops.runtime, loops.pipeline, whole=True)
+        return loop_length(loops.pipeline, loops.runtime.clock.upcoming(loops.pipeline.passes))
 
     def __iter__(self) -> Iterator[Any]:
-        self._note("iter")
-        return self._batches()
+        loops = self._current_loops()
+        if (runtime := runtime_of(self.reader)) is not None:
+            self._ranks.check_loop(runtime)
+        for batch in loops.run():
+            yield self._finish(batch)
+
+    @property
+    def batches_left(self) -> int:
+        """The number of batches in the next loop: a whole loop's, or those that a loaded state has left."""
+        loops = self._current_loops()
+        return loop_length(loops.pipeline, loops.upcoming().state)
 
     @property
     def sampler(self) -> Sampler:
-        """Lightning tells a loader the epoch through `loader.sampler.set_epoch`."""
-        return Sampler(self._current_loops().follow_trainer)
+        """Trainers number their loops through `loader.sampler.set_epoch`. It keeps a state of that loop."""
+        return Sampler(self._number_loop)
 
-    def _batches(self) -> Iterator[Any]:
-        self._calls, loops = (), self._current_loops()
-        warn_if_unsharded(loops.runtime, place_in_process_group()[1])
-        for batch in loops:
-            yield self._finish(batch)
+    def _number_loop(self, number: int) -> None:
+        loops = self._current_loops()
+        if loops.place_of_trainer is None and loops.pipeline.source.is_seekable:
+            loops.runtime.set_epoch(loops.runtime.first_epoch_of(whole_number("epoch", number, minimum=0)))
 
-    def _load(self, state: State) -> None:
-        load(self._current_loops().runtime, state)
-        self._note("load")
-
-    def _note(self, call: str) -> None:
-        if self._calls[-1:] != (call,):
-            self._calls = (*self._calls[-3:], call)
+    def _finish(self, batch: Any) -> Any:
+        """What becomes of a loop's element in the loop's own thread."""
+        return batch
 
     @abc.abstractmethod
     def _current_loops(self) -> Loops: ...
 
-    @abc.abstractmethod
-    def _finish(self, batch: Any) -> Any:
-        """What becomes of a loop's element in the loop's own thread."""
+
+def loops_of(loader: LoopingLoader) -> Loops:
+    """For trainers' adapters."""
+    return loader._current_loops()  # noqa: SLF001
+
+
+def ranks_of(loader: Any) -> Ranks:
+    """Of a loader or a ReaderDataset, for trainers' adapters."""
+    return loader._ranks  # noqa: SLF001

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import copy
+from collections.abc import Callable, Container, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 
 from petastorm_repeat._adapters.torch.values import (
     WIDENED,
@@ -15,7 +16,6 @@ from petastorm_repeat._adapters.torch.values import (
     split_column,
     tensor_column,
 )
-from petastorm_repeat._checks import warn_caller
 from petastorm_repeat._columns import Block, Column, is_numeric
 from petastorm_repeat._columns.casts import UnfitValue, cast_numbers
 from petastorm_repeat._columns.dense import flat_numbers
@@ -23,35 +23,48 @@ from petastorm_repeat._columns.flat import flatten
 from petastorm_repeat._columns.leaves import leaves_of
 from petastorm_repeat._columns.padding import pad_batches
 from petastorm_repeat._columns.splitting import in_batches
+from petastorm_repeat._operators.base import BlockOperator
+from petastorm_repeat._operators.fields import PADDING_FIELD
 from petastorm_repeat._runtime.pipeline import Output
 from petastorm_repeat._schema.unischema import UnischemaField
 
 
 class BatchConverter:
+    """With `adds_flag`, rows that the reader does not flag as padding or not are flagged as real."""
+
     def __init__(
         self,
         output: Output,
         batch_size: int,
         collate_fn: Callable[[list[Any]], Any] | None,
         pad_value: Any,
-        pin_memory: bool,
+        *,
+        pins: bool,
+        adds_flag: bool = False,
     ):
         if collate_fn is not None and pad_value is not None:
             raise ValueError("pad_value has no effect with a collate_fn, which gets rows. Pass one of them.")
-        if pin_memory and not torch.cuda.is_available():
-            warn_caller("pin_memory=True has no effect, since there is no CUDA device.")
-        self._output, self._batch_size, self._collate_fn = output, batch_size, collate_fn
-        self._pins = pin_memory and torch.cuda.is_available()
+        self._adds_flag = adds_flag and all(field.name != PADDING_FIELD for field in output.fields)
+        if self._adds_flag:
+            output = replace(output, fields=(*output.fields, UnischemaField(PADDING_FIELD, np.bool_, ())))
+        self._output, self._batch_size, self._collate_fn, self._pins = output, batch_size, collate_fn, pins
         self._paddings = _paddings(output, pad_value)
-        if collate_fn is not None:
-            self.max_rows = 1024
+        self.max_rows = BlockOperator.max_rows if collate_fn is None else 1024
 
     def __call__(self, block: Block) -> list[Any]:
+        if self._adds_flag:
+            block = block.with_columns({PADDING_FIELD: np.zeros(block.num_rows, bool)})
         if self._collate_fn is None:
             batches = self._columns(block)
         else:
             batches = list(map(self._collate_fn, block.map_batches(self._rows, self._batch_size)))
         return list(map(_pinned, batches)) if self._pins else batches
+
+    def only(self, names: Container[str]) -> BatchConverter:
+        """The converter that leaves the other columns out."""
+        narrow, fields = copy.copy(self), tuple(field for field in self._output.fields if field.name in names)
+        narrow._output = replace(self._output, fields=fields)  # noqa: SLF001
+        return narrow
 
     def _columns(self, block: Block) -> list[Any]:
         fields, ragged = self._output.fields, self._output.ragged_fields

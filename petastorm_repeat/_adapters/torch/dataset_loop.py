@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from petastorm_repeat._adapters.torch.converter import TorchConverter
-from petastorm_repeat._checks import warn_caller
 from petastorm_repeat._order.shards import Part
 from petastorm_repeat._order.state import State
+from petastorm_repeat._runtime.clock import Key, Loop
 from petastorm_repeat._runtime.cursor import Cursor
 from petastorm_repeat._runtime.pipeline import Pipeline
 from petastorm_repeat._runtime.runtime import Runtime
-from petastorm_repeat._runtime.worker_clock import Key, Loop
+
+# PyTorch's loader takes this much for a peek, where its workers prefetch or it batches our rows itself.
+_PEEK_BATCHES, _PEEK_ROWS = 4, 256
 
 
 class Worker(NamedTuple):
@@ -29,69 +30,61 @@ class DatasetLoop:
         assert pipeline.batch is not None and pipeline.batch.size is not None
         self._runtime, self._pipeline, self._worker = runtime, pipeline, worker
         self._size, self._gives_rows = pipeline.batch.size, gives_rows
-        self._workers, self.generation = runtime.clock.share_with_workers(), runtime.clock.generation
+        self.generation = runtime.clock.generation
         self._begun: tuple[Cursor, Loop] | None = None
-        self._rows_held, self._is_finished = 0, False  # rows that the cursor has given, and we have not
-        rest = worker.state or (runtime.clock.loaded if worker.key is None else None)
-        if rest is not None and not rest.has_pass:
-            # A trainer does not ask for a rest of nothing, so the next epoch would get it.
-            self._finish(had_nothing_left=True)
+        self._rows_held = 0  # that the cursor has given, and we have not
+        if worker.state is not None:  # The next loop must follow this one, even if that is never read.
+            self._begin()
 
     @property
     def has_begun(self) -> bool:
         return self._begun is not None
 
-    @property
-    def is_empty_rest(self) -> bool:
-        """Whether it was loaded with nothing left, in every worker."""
-        return self._begin()[1].with_nothing_left == self._worker.of
-
     def elements(self) -> Iterator[Any]:
-        cursor, loop = self._begin()
-        state = cursor.state
-        # A trainer that knows the length never reads the end, and an endless loop has none.
-        last = replace(cursor.pipeline, batch=None).length(state)
-        rest_passes = max(len(state.remaining), 1) if state.passes is None and loop.is_resumed else math.inf
+        (cursor, loop), clock, key = self._begin(), self._runtime.clock, self._worker.key
+        last = replace(cursor.pipeline, batch=None).length(cursor.state)
+        peek = self._peek_elements(last)
         try:
             for batch in cursor:
                 elements = batch if self._gives_rows else [batch]
                 for given, element in enumerate(elements, 1):
                     self._rows_held = len(elements) - given
-                    if not self._rows_held and (
-                        cursor.rows == last or cursor.state.pass_number >= rest_passes
-                    ):
-                        self._finish()
+                    if not self._rows_held and cursor.rows == last:  # A trainer need not read the end.
+                        cursor.begin().is_whole = True
                     yield element
-            self._finish()
+                    if not (peek := peek - 1):
+                        clock.use_up(loop)
+            if key is None:
+                clock.use_up(loop)
+            else:
+                clock.end_in_worker(key, loop)
         finally:
-            cursor.close()
+            cursor.abandon()
 
     def rest(self) -> State:
         cursor, _ = self._begin()
         return cursor.rest(cursor.rows - self._rows_held if self._rows_held else None)
 
+    def _peek_elements(self, rows: float | None) -> float:
+        if self._gives_rows:
+            return _PEEK_ROWS if rows is None or self._worker.key else min(_PEEK_ROWS, max(rows // 2, 1))
+        return 1 if self._worker.key is None else _PEEK_BATCHES
+
     def _begin(self) -> tuple[Cursor, Loop]:
         if self._begun is not None:
             return self._begun
         pipeline, clock, (number, count, key, own) = self._pipeline, self._runtime.clock, self._worker
-        state, loop = clock.begin_in_worker(key, count, pipeline.passes, own)
+        # Where a peek cannot be told from a short loop it takes an epoch, unless ranks must agree on that.
+        counts_peek = (self._gives_rows or key is not None) and not pipeline.order.shard.virtual
+        if key is None:
+            loop = clock.begin(pipeline.passes, clock.loaded, (), counts_peek=counts_peek)
+        else:
+            loop = clock.begin_in_worker(key, count, pipeline.passes, own, counts_peek=counts_peek)
         self.generation = clock.generation
-        if pipeline.order.reassigns and number == 0 and self._workers.has_finished:
-            warn_caller(
-                f"reshard_each_epoch=True, but epoch {state.epoch} is used again, with the same rows and "
-                "order. Call dataset.set_epoch(epoch) on every trainer before each epoch."
-            )
         if count > 1:
             # The others go on with the slices that were cut then, whatever the batch size is now.
             saved = own.parts[-1] if own is not None and own.parts else None
             pipeline = replace(pipeline, worker_slice=saved or Part(number, count, self._size))
         convert = TorchConverter(pipeline.output, "rows" if self._gives_rows else "tensors", self._size)
-        self._begun = Cursor(self._runtime, pipeline, convert, state, is_counted=False), loop
+        self._begun = Cursor(self._runtime, pipeline, convert, loop.start, is_counted=False), loop
         return self._begun
-
-    def _finish(self, *, had_nothing_left: bool = False) -> None:
-        if not self._is_finished:
-            (cursor, loop), self._is_finished = self._begin(), True
-            passes = 1 if cursor.state.passes is None else cursor.state.passes
-            next_epoch = 0 if self._runtime.clock.counts_peeks else cursor.state.epoch + passes
-            self._workers.finish(loop, next_epoch, had_nothing_left=had_nothing_left)

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from petastorm_repeat._adapters.torch.base import ReaderLoader
+from petastorm_repeat._adapters.torch.base import LoopingLoader
 from petastorm_repeat._adapters.torch.converter import TorchConverter
 from petastorm_repeat._adapters.torch.loaders import checked_function, kind_for
-from petastorm_repeat._adapters.torch.loops import Loops, open_reader
+from petastorm_repeat._adapters.torch.loops import Loops, load, open_reader
+from petastorm_repeat._adapters.torch.ranks import Ranks
 from petastorm_repeat._checks import optional_whole_number, warn_caller, whole_number
 from petastorm_repeat._columns import Block
 from petastorm_repeat._formats import in_memory_state
-from petastorm_repeat._opening import runtime_of
 from petastorm_repeat._operators.batch import Batch
 from petastorm_repeat._order.options import Shard, Shuffle
 from petastorm_repeat._order.order import Order
@@ -33,9 +33,10 @@ from petastorm_repeat._sources.foreign import AnyReader
 from petastorm_repeat._sources.memory import ROW_NUMBER, MemorySource
 
 _ROWS_AT_ONCE = 256
+_PETASTORMS_CAPACITY = 1024  # A state that was saved with this default goes on with its rows.
 
 
-class InMemBatchedDataLoader(ReaderLoader):
+class InMemBatchedDataLoader(LoopingLoader):
     """Reads one epoch of a reader into memory, stops the reader, and serves batches from there.
 
     Every loop is `num_epochs` exact passes, and no batch spans two.
@@ -47,7 +48,7 @@ class InMemBatchedDataLoader(ReaderLoader):
             None makes tensors.
         num_epochs: The passes in one loop. None is endless.
         seed: Fixes the order of every pass. If it is None, one is drawn.
-        rows_capacity: The most rows to keep. It warns if that leaves some out. None keeps all.
+        rows_capacity: The most rows to keep. None keeps all.
         shuffle: Whether each pass has a new order.
 
     Raises:
@@ -62,31 +63,32 @@ class InMemBatchedDataLoader(ReaderLoader):
         transform_fn: Callable[[np.ndarray], Any] | None = None,
         num_epochs: int | None = 1,
         seed: int | None = 0,
-        rows_capacity: int | None = 1024,
+        rows_capacity: int | None = None,
         shuffle: bool = False,
     ) -> None:
-        self.reader = reader
+        self.reader, self._ranks = reader, Ranks()
         self.batch_size = whole_number("batch_size", batch_size, minimum=1)
         self.transform_fn = checked_function("transform_fn", transform_fn, torch.as_tensor)
         num_epochs, seed = (
             optional_whole_number("num_epochs", num_epochs, minimum=1),
             optional_whole_number("seed", seed),
         )
-        block, output = _read(reader, optional_whole_number("rows_capacity", rows_capacity, minimum=1))
+        capacity = optional_whole_number("rows_capacity", rows_capacity, minimum=1)
+        block, output = _read(reader, capacity)
         source = MemorySource(block.num_rows)
         self._converter = TorchConverter(output, kind_for(self.transform_fn), self.batch_size)
         with source.locating_errors(block):
             self._columns = self._converter.columns(block) if block.num_rows else {}
-            self._description = in_memory_state.describe(block, output.fields, num_epochs, bool(shuffle))
+            parts = [block] if capacity else [block.slice(0, _PETASTORMS_CAPACITY), block]
+            self._descriptions = {
+                part.num_rows: in_memory_state.describe(part, output.fields, num_epochs, bool(shuffle))
+                for part in parts
+            }
         if self._converter.kind == "arrays":
             self._columns = {name: self.transform_fn(column) for name, column in self._columns.items()}
         self.reader.stop()
         self.reader.join()
-        own = runtime_of(reader)
-        shard = Shard(is_given=own is None or own.pipeline.order.shard.is_given)
-        order = Order(source.units, Shuffle(row_groups=False, in_memory=bool(shuffle)), shard)
-        self._runtime = Runtime(Pipeline(source, output, order, num_epochs), Pool("dummy", 1), seed)
-        self._loops = Loops(self._runtime, self._runtime.pipeline, partial(_row_numbers, 1))
+        self._open(block.num_rows, output, seed)
 
     def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
         """Where the latest loop stands, as values that JSON can hold.
@@ -114,9 +116,23 @@ class InMemBatchedDataLoader(ReaderLoader):
         Raises:
             ValueError: The state is damaged, or was saved with other rows or options.
         """
-        pipeline, given_seed = self._runtime.pipeline, self._runtime.clock.given_seed
-        seed, epoch, delivered = in_memory_state.read_state(state, self._description, given_seed)
-        self._load(History(pipeline, State(seed, epoch, epoch, pipeline.passes)).rest_after(delivered))
+        saved, given_seed = in_memory_state.rows_of(state), self._runtime.clock.given_seed
+        description = self._descriptions.get(saved, self._description)
+        seed, epoch, delivered = in_memory_state.read_state(state, description, given_seed)
+        if description is not self._description:
+            self._open(saved, self._runtime.pipeline.output, given_seed)
+        pipeline = self._runtime.pipeline
+        rest = History(pipeline, State(seed, epoch, epoch, pipeline.passes)).rest_after(delivered)
+        load(self._runtime, rest)
+
+    def _open(self, rows: int, output: Output, seed: int | None) -> None:
+        self._description, source = self._descriptions[rows], MemorySource(rows)
+        order = Order(
+            source.units, Shuffle(row_groups=False, in_memory=self._description["shuffle"]), Shard()
+        )
+        pipeline = Pipeline(source, output, order, self._description["num_epochs"])
+        self._runtime = Runtime(pipeline, Pool("dummy", 1), seed)
+        self._loops = Loops(self._runtime, pipeline, partial(_row_numbers, 1))
 
     def _finish(self, batch: np.ndarray) -> Any:
         return self._converter.nested(_taken(self._columns, batch))
@@ -136,6 +152,11 @@ def _read(reader: Any, capacity: int | None) -> tuple[Block, Output]:
             f"InMemBatchedDataLoader holds one epoch, so the reader's num_epochs={reader.num_epochs} "
             "has no effect. Pass num_epochs to the loader."
         )
+    if capacity is None and not has_more_epochs and getattr(reader, "num_epochs", 1) is None:
+        raise ValueError(
+            f"This {type(reader).__name__} is endless, so InMemBatchedDataLoader cannot hold all of it. Pass "
+            "rows_capacity, or open the reader with num_epochs=1."
+        )
     one_epoch = Repeated(reader.epoch(reader.current_epoch)) if has_more_epochs else None
     runtime = open_reader(reader, _ROWS_AT_ONCE, one_epoch)
     start = runtime.clock.at_epoch(reader.current_epoch, 1) if has_more_epochs else runtime.clock.loaded
@@ -145,11 +166,7 @@ def _read(reader: Any, capacity: int | None) -> tuple[Block, Output]:
     held = []
     for block in cursor:
         held.append(block)
-        if capacity is not None and cursor.rows > capacity:
-            warn_caller(
-                f"The reader has more rows than rows_capacity={capacity}, so the rest are never "
-                "delivered. Pass rows_capacity=None to keep them all."
-            )
+        if capacity is not None and cursor.rows >= capacity:
             break
     cursor.close()
     return Block.concat(held).slice(0, capacity) if held else Block({}, 0), runtime.pipeline.output

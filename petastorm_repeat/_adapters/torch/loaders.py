@@ -9,27 +9,32 @@ from typing import Any
 import numpy as np
 import torch
 
-from petastorm_repeat._adapters.torch.base import ReaderLoader
-from petastorm_repeat._adapters.torch.callers import shares_one_state
+from petastorm_repeat._adapters.torch.base import LoopingLoader
 from petastorm_repeat._adapters.torch.collate import decimal_friendly_collate
 from petastorm_repeat._adapters.torch.converter import Kind, TorchConverter
 from petastorm_repeat._adapters.torch.loops import (
     Loops,
     batched,
+    load,
     open_reader,
     widened_capacity,
 )
+from petastorm_repeat._adapters.torch.ranks import Ranks, step_together
 from petastorm_repeat._checks import whole_number
+from petastorm_repeat._opening import fit_to_state, runtime_of
 from petastorm_repeat._sources.foreign import AnyReader
 
 
-class _StreamingLoader(ReaderLoader):
+class _StreamingLoader(LoopingLoader):
     def __init__(self, reader: AnyReader, batch_size: int, capacity: int | None) -> None:
-        self.reader = reader
+        self.reader, self._ranks = reader, Ranks()
+        self._open(batch_size, capacity)
+
+    def _open(self, batch_size: int, capacity: int | None) -> None:
         self.batch_size = whole_number("batch_size", batch_size, minimum=1)
         self.shuffling_queue_capacity = whole_number("shuffling_queue_capacity", capacity or 0, minimum=0)
-        self._opened_with = (self.batch_size, self._kind(), self.shuffling_queue_capacity)
-        runtime = open_reader(reader, self.batch_size)
+        self._opened_with = self._arguments()
+        runtime = open_reader(self.reader, self.batch_size)
         pipeline = batched(runtime.pipeline, self.batch_size, self.shuffling_queue_capacity)
         self._converter = TorchConverter(pipeline.output, self._kind(), self.batch_size)
         self._loops = Loops(runtime, pipeline, self._converter)
@@ -42,6 +47,7 @@ class _StreamingLoader(ReaderLoader):
                 into the loop. Use it behind anything that reads ahead.
 
         Raises:
+            ValueError: It cannot be told which of two loops is meant.
             NotImplementedError: The reader is not from `make_reader` or `make_batch_reader`.
         """
         loops, capacity = self._resumable_loops()
@@ -58,17 +64,21 @@ class _StreamingLoader(ReaderLoader):
             ValueError: The state is damaged, or was saved with other data or options.
             NotImplementedError: The reader is not from `make_reader` or `make_batch_reader`.
         """
+        fit_to_state(self.reader, state)
         loops, capacity = self._resumable_loops()
-        self._load(loops.runtime.parse(state, capacity, is_in_step=shares_one_state()))
+        load(loops.runtime, loops.runtime.parse(state, capacity, is_in_step=step_together(loops.runtime)))
 
     @abc.abstractmethod
     def _kind(self) -> Kind: ...
 
     def _current_loops(self) -> Loops:
         # The constructor's arguments are attributes, and programs change them between loops.
-        if self._opened_with != (self.batch_size, self._kind(), self.shuffling_queue_capacity):
-            _StreamingLoader.__init__(self, self.reader, self.batch_size, self.shuffling_queue_capacity)
+        if self._opened_with != self._arguments():
+            self._open(self.batch_size, self.shuffling_queue_capacity)
         return self._loops
+
+    def _arguments(self) -> tuple[Any, ...]:
+        return self.batch_size, self._kind(), self.shuffling_queue_capacity, runtime_of(self.reader)
 
     def _resumable_loops(self) -> tuple[Loops, int]:
         """With the capacity, if that has widened the reader's windows."""

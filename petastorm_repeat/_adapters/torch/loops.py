@@ -3,70 +3,131 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
-from dataclasses import replace
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from petastorm_repeat._adapters.torch.callers import lightning_calls
 from petastorm_repeat._opening import open_foreign, runtime_of
 from petastorm_repeat._operators.batch import Batch
 from petastorm_repeat._operators.shuffle import WindowShuffle
+from petastorm_repeat._order.mixture import MixtureOrder
+from petastorm_repeat._order.options import Shuffle
+from petastorm_repeat._order.order import Order
 from petastorm_repeat._order.state import State
-from petastorm_repeat._runtime.clock import ENDLESS_STRIDE
 from petastorm_repeat._runtime.cursor import Converter, Cursor
-from petastorm_repeat._runtime.pipeline import ENDLESS, Pipeline
+from petastorm_repeat._runtime.pipeline import Pipeline
 from petastorm_repeat._runtime.runtime import Runtime, checked_rows
 from petastorm_repeat._sources.foreign import Passes
+
+_MOST_AHEAD = 2  # Lightning may hold a batch that it has prefetched, and the one whose step was interrupted.
+
+
+@dataclass(eq=False)
+class Loop:
+    cursor: Cursor
+    generation: int
+    batches: int = 0  # that it has given
+    ends: deque[int] = field(default_factory=lambda: deque([0], _MOST_AHEAD + 1))  # of its latest batches
+    is_open: bool = True  # Its consumer has batches left to take, and has not left it.
+
+    @property
+    def is_peek(self) -> bool:
+        return self.cursor.begin().is_peek
+
+    @property
+    def epoch(self) -> int:
+        return self.cursor.state.epoch
+
+    def rest_before(self, batches: int) -> State:
+        """As if that many of the latest had not been given."""
+        return self.cursor.rest(self.ends[max(len(self.ends) - 1 - batches, 0)] if batches else None)
 
 
 class Loops:
     def __init__(self, runtime: Runtime, pipeline: Pipeline, convert: Converter):
         self.runtime, self.pipeline, self._convert = runtime, pipeline, convert
-        self._latest: tuple[Cursor, int] | None = None  # with the clock's generation
-        self._is_read_ahead = False
+        # The loop that was read last, and the last other one that was more than a peek.
+        self.latest: Loop | None = None
+        self._earlier: Loop | None = None
+        self.batches = 0  # given by all of them
+        # Set while a trainer numbers the epochs and knows which of the batches it has trained on.
+        self.place_of_trainer: Callable[[], State] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_latest": None}
+        return vars(self) | dict.fromkeys(["latest", "_earlier", "place_of_trainer"])
 
-    def __iter__(self) -> Iterator[Any]:
-        clock, cursor = self.runtime.clock, self._next_loop()
+    def run(self, convert: Converter | None = None) -> Iterator[Any]:
+        clock, held = self.runtime.clock, self._current(self.latest)
+        if held and held.is_open and held.is_peek and not (clock.loaded or self.pipeline.order.shard.virtual):
+            clock.move_past(
+                held.cursor.state
+            )  # The two may go on side by side, and no other rank depends on it.
+        cursor = Cursor(
+            self.runtime, self.pipeline, convert or self._convert, clock.loaded, counts_peek=False
+        )
+        history, loop = cursor.begin(), Loop(cursor, clock.generation)
         last = self.pipeline.length(cursor.state)
-        # Lightning reads a batch ahead where it has no length to tell it which batch is the last.
-        self._is_read_ahead = last in (None, ENDLESS) and lightning_calls()
-        this = self._latest = cursor, clock.generation
-        if clock.loaded:
-            clock.count_resumed_loop()
+        self._note(loop)
         try:
-            for number, batch in enumerate(cursor, 1):
-                if this[1] == clock.generation:
-                    self._latest = this  # A peek may have come between.
-                if number == last:  # A trainer that knows the length never reads the end.
-                    clock.finish(cursor.state.at(cursor.state.passes or 0))
+            for batch in cursor:
+                if loop is not self.latest:
+                    self._note(loop)
+                loop.batches, self.batches = loop.batches + 1, self.batches + 1
+                loop.ends.append(cursor.rows)
+                if loop.batches == last:  # A trainer that knows the length never reads the end.
+                    loop.is_open, history.is_whole, history.is_over = False, True, True
                 yield batch
         finally:
-            cursor.close()
+            loop.is_open = False
+            cursor.abandon()
 
     def rest(self, consumed: int | None) -> State:
-        cursor = self._current() or self._next_loop()
-        if consumed is None and self._is_read_ahead and cursor.rows and not cursor.state.has_ended:
-            size = self.pipeline.batch.size if self.pipeline.batch else None
-            consumed = cursor.rows - 1 - (cursor.rows - 1) % (size or 1)
-        return cursor.rest(None if consumed is None else checked_rows(consumed))
+        if consumed is None and self.place_of_trainer is not None:
+            return self.place_of_trainer()
+        loop = self._meant(consumed := None if consumed is None else checked_rows(consumed))
+        return (self.upcoming() if loop is None else loop.cursor).rest(consumed)
 
-    def follow_trainer(self, epoch: int) -> None:
-        """Number the next loop as a trainer does, unless that loop is a rest or has been begun."""
-        clock, cursor, batch = self.runtime.clock, self._current(), self.pipeline.batch
-        is_begun = self._is_read_ahead and cursor and batch and 0 < cursor.rows <= (batch.size or 1)
-        if clock.loaded is None and not is_begun and self.pipeline.source.is_seekable:
-            first = epoch * (self.pipeline.passes or ENDLESS_STRIDE)
-            self.runtime.set(clock.at_epoch(first, 0), resume=False)
-
-    def _current(self) -> Cursor | None:
-        cursor, generation = self._latest or (None, None)
-        return cursor if generation == self.runtime.clock.generation else None
-
-    def _next_loop(self) -> Cursor:
+    def upcoming(self) -> Cursor:
         return Cursor(self.runtime, self.pipeline, self._convert, self.runtime.clock.loaded)
+
+    def _note(self, loop: Loop) -> None:
+        if self._current(loop) is None:
+            return
+        other = self._current(self.latest)
+        is_looping = other is not None and not other.is_peek
+        if other and is_looping and other.is_open and loop.batches and other.epoch == loop.epoch:
+            raise RuntimeError(
+                "Two loops over this loader have the same order, since the second began when the first had "
+                "taken one batch, as a peek does. Give each a loader of its own, with its own seed."
+            )
+        earlier = other if is_looping else self._earlier
+        self.latest, self._earlier = loop, None if earlier is loop else earlier
+
+    def _meant(self, consumed: int | None) -> Loop | None:
+        """The loop whose place is asked for."""
+        latest, earlier = self._current(self.latest), self._current(self._earlier)
+        if latest is None or earlier is None or (latest.is_open and not latest.is_peek):
+            return latest
+        has_stopped = latest.is_peek and not latest.is_open
+        if (has_stopped and earlier.is_open) or (consumed or 0) > latest.cursor.rows:
+            return earlier
+        if earlier.is_open:
+            raise ValueError(
+                "state_dict() could mean either of two loops over this loader: the latest, and an earlier "
+                "one that is still open. Use another loader to evaluate inside a loop, and delete an "
+                "iterator that you have finished with."
+            )
+        if has_stopped and consumed is None and latest.cursor.pipeline.length(latest.cursor.state) != 1:
+            raise ValueError(
+                "state_dict() cannot tell whether the latest loop, which stopped after one batch, was a "
+                "peek. If it was, save before it, or pass consumed=0 for the start of its epoch. If that "
+                f"batch was trained on, save inside the loop, or pass consumed={latest.cursor.rows}."
+            )
+        return latest
+
+    def _current(self, loop: Loop | None) -> Loop | None:
+        return loop if loop is not None and loop.generation == self.runtime.clock.generation else None
 
 
 def load(runtime: Runtime, state: State) -> None:
@@ -76,9 +137,8 @@ def load(runtime: Runtime, state: State) -> None:
     runtime.set(state, resume=not state.has_ended)
 
 
-def loop_length(runtime: Runtime, pipeline: Pipeline, *, whole: bool = False) -> int:
-    loaded = None if whole else runtime.clock.loaded
-    length = pipeline.length(loaded or runtime.clock.upcoming(pipeline.passes))
+def loop_length(pipeline: Pipeline, state: State) -> int:
+    length = pipeline.length(state)
     if length is None or length > sys.maxsize:
         # A TypeError is what list() and progress bars take for "no length".
         raise TypeError(
@@ -110,3 +170,13 @@ def batched(pipeline: Pipeline, batch_size: int, capacity: int = 0) -> Pipeline:
     if not pipeline.source.is_seekable:
         return pipeline.adding(WindowShuffle(capacity))
     return replace(pipeline, order=order.widened(capacity))
+
+
+def in_storage_order(pipeline: Pipeline) -> Pipeline:
+    """A mixture has no such order, and keeps its own."""
+    order = pipeline.order
+    if isinstance(order, MixtureOrder):
+        return pipeline
+    return replace(
+        pipeline, order=Order(order.units, Shuffle(row_groups=False), replace(order.shard, virtual=0))
+    )

@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from petastorm_repeat._adapters.torch.base import LoaderBase
+from petastorm_repeat._adapters.torch.base import LoopingLoader
 from petastorm_repeat._adapters.torch.batches import BatchConverter
-from petastorm_repeat._adapters.torch.loops import Loops, load, loop_length, open_reader
-from petastorm_repeat._adapters.torch.ranks import place_in_process_group, warn_if_unsharded
+from petastorm_repeat._adapters.torch.callers import objects_calling
+from petastorm_repeat._adapters.torch.loops import Loops, load, open_reader
+from petastorm_repeat._adapters.torch.ranks import Ranks
+from petastorm_repeat._agreement import place_in_process_group
 from petastorm_repeat._checks import whole_number
-from petastorm_repeat._formats.reader_state import table_version_of, virtual_shards_of
+from petastorm_repeat._formats.reader_state import described, table_version_of, virtual_shards_of
 from petastorm_repeat._operators.batch import Batch
 from petastorm_repeat._operators.bucket import BucketInRuns, bucket_field
 from petastorm_repeat._operators.drop_short_batch import DropShortBatch
+from petastorm_repeat._operators.fields import PADDING_FIELD
+from petastorm_repeat._order.global_order import GlobalOrder
+from petastorm_repeat._order.options import Remainder
+from petastorm_repeat._runtime.pipeline import Pipeline
 from petastorm_repeat._runtime.runtime import StateDict
 
 _PREFERRED_VIRTUAL_SHARDS = (32, 24, 48)
@@ -24,6 +30,8 @@ _PREFERRED_VIRTUAL_SHARDS = (32, 24, 48)
 
 @dataclass(frozen=True)
 class LoaderOptions:
+    """None stands for an option that was left unset."""
+
     batch_size: int
     shuffle: bool
     drop_last: bool
@@ -34,53 +42,55 @@ class LoaderOptions:
     place: tuple[int, int] | None  # The rank and their number; None asks torch.distributed.
     virtual_shards: int | None
     table_version: Any
+    shard_remainder: Remainder | None
+    has_flag: bool  # Batches have `is_padding` even if nothing pads, so a program runs on any setup.
 
 
-class ParquetLoader(LoaderBase):
+class Chosen(NamedTuple):
+    """The reader's arguments that the loader chooses, or takes from a state."""
+
+    cur_shard: int
+    shard_count: int
+    virtual_shards: int
+    table_version: Any
+    shard_remainder: Remainder
+
+
+class ParquetLoader(LoopingLoader):
     """What `make_parquet_loader` returns. Each loop is one epoch, and every rank makes the same steps.
 
     Args:
-        open_at: Opens the reader for a rank, a number of ranks, virtual shards and a table's version.
+        open_reader: Opens the reader, given the arguments that the loader chooses.
         options: The arguments of `make_parquet_loader`.
 
     Attributes:
         reader: The reader beneath it. Another takes its place when torch.distributed is set up, or when a
             state needs other virtual shards or another version of the table.
         batch_size: The rows in each of this rank's batches.
+        options: The arguments of `make_parquet_loader` that shape its batches.
     """
 
-    def __init__(self, open_at: Callable[[int, int, int, Any], Any], options: LoaderOptions):
-        self._open_at, self._options, self.batch_size = open_at, options, options.batch_size
+    def __init__(self, open_reader: Callable[..., Any], options: LoaderOptions):
+        self._open_reader, self.options, self._ranks = open_reader, options, Ranks()
+        self.batch_size = options.batch_size
         self._loaded: StateDict | Sequence[StateDict] | None = None
         self.reader: Any = None
-        self._open(None, options.table_version)
+        self._open(self._choose(options.table_version))
 
-    def __len__(self) -> int:
-        """The number of batches in a whole epoch, even while a loaded state makes the next loop shorter."""
-        loops = self._current_loops()
-        return int(loops.pipeline.length(loops.runtime.clock.upcoming(1)) or 0)
-
-    def __iter__(self) -> Iterator[Any]:
-        loops = self._current_loops()
-        warn_if_unsharded(loops.runtime, place_in_process_group()[1])
-        yield from loops
-
-    @property
-    def sampler(self) -> ParquetLoader:
-        """The loader itself, since trainers call `loader.sampler.set_epoch`."""
-        return self
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`accelerator.prepare` asks nothing else of what it passes over, so only this can refuse it."""
+        if objects_calling("accelerate", "prepare"):
+            raise TypeError(
+                "accelerator.prepare would pass over this loader, so its checkpoints would lack the place in "
+                "the data. Use petastorm_repeat.accelerate.prepare_loader(accelerator, loader)."
+            )
+        return type(self)
 
     @property
     def epoch(self) -> int:
         """The epoch of the next loop. After `load_state_dict`, that is the epoch to resume."""
-        clock = self._current_loops().runtime.clock
-        return (clock.loaded or clock.upcoming(1)).opening_epoch
-
-    @property
-    def batches_left(self) -> int:
-        """The number of batches in the next loop: a whole epoch's, or those that a loaded state has left."""
-        loops = self._current_loops()
-        return loop_length(loops.runtime, loops.pipeline)
+        return self._current_loops().upcoming().state.opening_epoch
 
     @property
     def num_ranks(self) -> int:
@@ -89,14 +99,16 @@ class ParquetLoader(LoaderBase):
 
     @property
     def has_padding(self) -> bool:
-        """Whether a batch may hold a padding row: on several ranks, or once a bad row has been met."""
+        """Whether a batch may hold a padding row: to even out the ranks, or once a bad row has been met."""
         pipeline = self._current_loops().pipeline
-        return pipeline.output.padding_field is not None and (self.num_ranks > 1 or bool(pipeline.bad_rows))
+        return _pads_a_rank(pipeline) or (
+            pipeline.output.padding_field is not None and bool(pipeline.bad_rows)
+        )
 
     @property
     def collate_fn(self) -> Callable[[list[Any]], Any] | None:
         """As it was given."""
-        return self._options.collate_fn
+        return self.options.collate_fn
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next loop. A loaded state of that same epoch is kept.
@@ -104,9 +116,7 @@ class ParquetLoader(LoaderBase):
         Args:
             epoch: The epoch's number, from 0.
         """
-        epoch, runtime = whole_number("epoch", epoch, minimum=0), self._current_loops().runtime
-        if runtime.clock.loaded is None or runtime.clock.loaded.opening_epoch != epoch:
-            runtime.set(runtime.clock.at_epoch(epoch, 0), resume=False)
+        self._current_loops().runtime.set_epoch(whole_number("epoch", epoch, minimum=0))
 
     def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
         """Where the latest loop stands, as values that JSON can hold. One rank's state serves all.
@@ -114,9 +124,12 @@ class ParquetLoader(LoaderBase):
         Args:
             consumed: None means after the last batch that the loop gave. A number means that many of this
                 rank's rows into the loop. Use it behind anything that reads ahead.
+
+        Raises:
+            ValueError: It cannot be told which of two loops is meant.
         """
         loops = self._current_loops()
-        return loops.runtime.save(loops.rest(consumed))
+        return loops.runtime.save(loops.rest(consumed), order=loops.pipeline.order)
 
     def load_state_dict(self, state: StateDict | Sequence[StateDict]) -> None:
         """Make the next loop the rest of the saved epoch, on any number of ranks that divides its shards.
@@ -125,40 +138,72 @@ class ParquetLoader(LoaderBase):
             state: What `state_dict` returned on any rank, or the list of all ranks' states.
 
         Raises:
-            ValueError: The state is damaged, or was saved with other data or options. Or it is inside an
-                epoch with `bucket_by`, and the number of ranks has changed.
+            ValueError: The state is damaged, or was saved with other data or options. Or the number of ranks
+                has changed inside an epoch with `bucket_by`, or is more than the rows that are left.
         """
-        loops = self._current_loops()
-        first = state[0] if isinstance(state, list | tuple) and state else state
-        opened = shards, version = loops.pipeline.order.shard.virtual, self.reader.table_version
-        if self._options.virtual_shards is None:
-            shards = virtual_shards_of(first) or shards
-        if self._options.table_version is None and version is not None:
-            version = version if (saved := table_version_of(first)) is None else saved
-        if (shards, version) != opened:
-            self._open(shards, version)
-        runtime, operators = self._loops.runtime, self._loops.pipeline.operators
-        load(runtime, runtime.parse(state, operators=operators))
+        self._current_loops()
+        options, chosen = self.options, self._chosen._replace(table_version=self.reader.table_version)
+        opened = chosen
+        if options.virtual_shards is None:
+            chosen = chosen._replace(virtual_shards=virtual_shards_of(state) or chosen.virtual_shards)
+        if options.table_version is None and None not in (chosen.table_version, table_version_of(state)):
+            chosen = chosen._replace(table_version=table_version_of(state))
+        if options.shard_remainder is None and described(state, "shard_remainder") == "pad":
+            chosen = chosen._replace(shard_remainder="pad")
+        if chosen != opened:
+            self._open(chosen)
+        runtime, pipeline = self._loops.runtime, self._loops.pipeline
+        is_list = isinstance(state, list | tuple) and len(state) > 0
+        one = state[0] if is_list and options.bucket_by and chosen.shard_remainder == "keep" else state  # type: ignore[index]
+        load(runtime, runtime.parse(one, pipeline=pipeline))
         self._loaded = state
 
+    def _finish(self, batch: Any) -> Any:
+        if self._must_keep_flag and not (isinstance(batch, Mapping) and PADDING_FIELD in batch):
+            raise ValueError(
+                "With batch_size=1, a rank that is a row short gets a padding row, but collate_fn leaves out "
+                f"{PADDING_FIELD!r}. Return it in a dict, or pass drop_last=True. If you deal with that row "
+                "in another way, pass shard_remainder='pad'."
+            )
+        return batch
+
     def _current_loops(self) -> Loops:
-        """A loader is often made before a trainer sets up torch.distributed."""
-        if self._place != (self._options.place or place_in_process_group()):
-            clock = self._loops.runtime.clock
-            self._open(None, self.reader.table_version)
+        """A loader is often made before a trainer sets up torch.distributed, or tunes its batch size."""
+        has_moved = self._chosen[:2] != (self.options.place or place_in_process_group())
+        if has_moved or self._loops.pipeline.batch != Batch(self.batch_size):
+            clock, version = self._loops.runtime.clock, self.reader.table_version
+            if has_moved and self.options.table_version is None and version is not None:
+                version = self._ranks.agreement.first("table_version", version)
+            self._open(self._choose(version))
             if clock.loaded is not None and self._loaded is not None:
                 self.load_state_dict(self._loaded)
             else:
-                self.set_epoch(clock.upcoming(1).epoch)
+                self._loops.runtime.set(clock.upcoming(0), resume=False)
         return self._loops
 
-    def _open(self, virtual_shards: int | None, table_version: Any) -> None:
-        options, size = self._options, self._options.batch_size
-        rank, ranks = place = options.place or place_in_process_group()
-        chosen = options.virtual_shards or virtual_shards or _virtual_shards_for(ranks, options.shuffle)
-        reader = self._open_at(rank, ranks, chosen, table_version)
+    def _choose(self, table_version: Any) -> Chosen:
+        options, size = self.options, whole_number("batch_size", self.batch_size, minimum=1)
+        rank, ranks = options.place or place_in_process_group()
+        shards = options.virtual_shards or _virtual_shards_for(ranks, options.shuffle)
+        remainder = options.shard_remainder or ("pad" if size == 1 and ranks > 1 else "keep")
+        return Chosen(rank, ranks, shards, table_version, remainder)
+
+    def _open(self, chosen: Chosen) -> None:
+        options, size = self.options, self.batch_size
+        reader = self._open_reader(**chosen._asdict())
         runtime = open_reader(reader, size)
+        self._ranks.compare(
+            runtime, batch_size=size, drop_last=options.drop_last, bucket_by=options.bucket_by
+        )
         pipeline = replace(runtime.pipeline, batch=Batch(size))
+        order, shard = pipeline.order, pipeline.order.shard
+        if shard.remainder == "keep" and isinstance(order, GlobalOrder):
+            if size == 1 and order.units.total_rows % shard.count:
+                raise ValueError(
+                    "With batch_size=1, a rank that is a row short has no batch to split, so it would miss a "
+                    "step. Pass a shard_remainder of 'pad' or 'drop', in a mixture to its readers."
+                )
+            pipeline = replace(pipeline, order=replace(order, step_rows=size))
         if options.drop_last:
             pipeline = pipeline.adding(DropShortBatch(size))
         if options.bucket_by is not None:
@@ -169,29 +214,61 @@ class ParquetLoader(LoaderBase):
                 f"drop_last=True needs a full batch on every rank, but each has {reader.num_rows} rows and "
                 f"batch_size is {size}. Lower batch_size, or keep the last batch."
             )
-        convert = BatchConverter(
-            pipeline.output, size, options.collate_fn, options.pad_value, options.pin_memory
-        )
-        if self.reader is not None:
+        convert = converter_for(pipeline, options, options.collate_fn)
+        if self.reader is not None and self.reader is not reader:
             self.reader.stop()
-        self.reader, self._place, self._loops = reader, place, Loops(runtime, pipeline, convert)
+        self.reader, self._chosen, self._loops = reader, chosen, Loops(runtime, pipeline, convert)
+        self._must_keep_flag = size == 1 and options.shard_remainder is None and _pads_a_rank(pipeline)
+
+
+def converter_for(
+    pipeline: Pipeline, options: LoaderOptions, collate_fn: Callable[[list[Any]], Any] | None
+) -> BatchConverter:
+    assert pipeline.batch is not None and pipeline.batch.size is not None
+    return BatchConverter(
+        pipeline.output,
+        pipeline.batch.size,
+        collate_fn,
+        options.pad_value,
+        pins=options.pin_memory,
+        adds_flag=options.has_flag,
+    )
 
 
 def loader_of_mixture(mixture: Any, options: LoaderOptions) -> ParquetLoader:
     pipeline = open_reader(mixture, options.batch_size).pipeline
     shard = pipeline.order.shard
-    if pipeline.passes != 1 or (shard.remainder == "keep" and pipeline.order.units.total_rows % shard.count):
+    is_uneven = shard.remainder == "keep" and pipeline.order.units.total_rows % shard.count
+    if pipeline.passes != 1 or (options.drop_last and is_uneven):
         raise ValueError(
             "Each loop is one epoch, of the same length on all ranks, so a mixture's readers need "
-            f"num_epochs=1 and a shard_remainder of 'drop' or 'pad', but have {pipeline.passes} and "
+            f"num_epochs=1, and with drop_last shard_remainder='drop', but have {pipeline.passes} and "
             f"{shard.remainder!r}."
         )
-    options = replace(options, place=(shard.index, shard.count), virtual_shards=shard.virtual)
+    shuffles = {name: open_reader(each, 1).pipeline.order.shuffle for name, each in mixture.readers.items()}
+    unshuffled = [name for name, each in shuffles.items() if not (each.rows or each.mixes_groups)]
+    if options.shuffle and unshuffled:
+        raise ValueError(
+            f"A mixture's readers shuffle its rows, but {unshuffled} keep them in the order of storage. Give "
+            "them a shuffle_buffer_size, or pass shuffle=False."
+        )
+    options = replace(
+        options,
+        place=(shard.index, shard.count),
+        virtual_shards=shard.virtual,
+        shard_remainder=shard.remainder,
+        has_flag=False,
+    )
     return ParquetLoader(partial(_already_open, mixture), options)
 
 
-def _already_open(reader: Any, *_: Any) -> Any:
+def _already_open(reader: Any, **_: Any) -> Any:
     return reader
+
+
+def _pads_a_rank(pipeline: Pipeline) -> bool:
+    shard = pipeline.order.shard
+    return shard.remainder == "pad" and pipeline.order.units.total_rows % shard.count > 0
 
 
 def _virtual_shards_for(ranks: int, shuffle: bool) -> int:

@@ -2,50 +2,79 @@
 
 from __future__ import annotations
 
-import torch.distributed
+from typing import Any
+
+import torch
 
 from petastorm_repeat._adapters.torch.callers import objects_calling
-from petastorm_repeat._checks import warn_caller
+from petastorm_repeat._agreement import Agreement, place_in_process_group
+from petastorm_repeat._formats.reader_state import VERSION
+from petastorm_repeat._order.order import Order
 from petastorm_repeat._runtime.runtime import Runtime
 
 _FIRST_RANK_READS, _EVERY_RANK_READS = "DataLoaderDispatcher", "IterableDatasetShard"
+# These change the order of a plain shard, and not which rows it has.
+_OWN_OPTIONS = ("shuffle", "file_shuffle", "num_epochs", "drop_final_batch", "seed", "the sources' seeds")
 
 
-def place_in_process_group() -> tuple[int, int]:
-    """The rank, and the number of ranks."""
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return torch.distributed.get_rank(), torch.distributed.get_world_size()
-    return 0, 1
+class Ranks:
+    """One loader's dealings with those of the other ranks."""
+
+    def __init__(self) -> None:
+        self.agreement, self._has_compared = Agreement(), False
+        self.is_read_twice = False  # Another rank has the same reader, and neither is sharded.
+
+    def compare(self, runtime: Runtime, **options: Any) -> None:
+        """Raises if a rank that shares the epoch has opened something else."""
+        shard, ranks = runtime.pipeline.order.shard, place_in_process_group()[1]
+        if ranks == 1 or runtime.describe is None:
+            return
+        described = {**runtime.describe(VERSION), "seed": runtime.clock.given_seed, **options}
+        of_rows = {name: each for name, each in described.items() if not name.startswith(_OWN_OPTIONS)}
+        if not shard.is_given:
+            self.is_read_twice = self.agreement.is_second_to_read(of_rows)
+        elif shard.count == ranks and not self._has_compared:
+            seed = {"seed": described["seed"]} if shard.each_epoch else {}
+            self.agreement.compare(described if shard.virtual else of_rows | seed, shard.index)
+            self._has_compared = True
+        self.agreement.check()
+
+    def check_training(self) -> None:
+        """Every rank may well evaluate on all rows, but not train on them unasked."""
+        if self.is_read_twice:
+            self.agreement.refuse(
+                "Several ranks of torch.distributed read this data, but the reader is not sharded, so each "
+                "row comes once on every rank. Use make_parquet_loader, or give the reader cur_shard and "
+                "shard_count. If each rank should read it all, pass cur_shard=0 and shard_count=1."
+            )
+
+    def check_loop(self, runtime: Runtime, **options: Any) -> None:
+        if runtime.pipeline.order.shard.is_given or torch.is_grad_enabled():
+            self.compare(runtime, **options)
+            self.check_training()
 
 
-def warn_if_unsharded(runtime: Runtime, ranks: int) -> None:
-    if ranks > 1 and not runtime.pipeline.order.shard.is_given:
-        warn_caller(
-            f"torch.distributed has {ranks} ranks, but this reader is not sharded, so each rank gets all of "
-            "its rows. Use make_parquet_loader, or give the reader cur_shard and shard_count. If each rank "
-            "should read it all, pass cur_shard=0 and shard_count=1."
-        )
+def step_together(runtime: Runtime) -> bool:
+    """Whether the shards are the ranks of a process group, so that one's place tells the others'."""
+    return 1 < runtime.pipeline.order.shard.count <= place_in_process_group()[1]
 
 
-def check_accelerate(runtime: Runtime, ranks: int) -> bool:
+def check_accelerate(runtime: Runtime, order: Order, ranks: int) -> bool:
     """Whether accelerate, which is also behind Hugging Face's Trainer, divides a dataset among the ranks."""
-    wrappers, order = objects_calling("accelerate"), runtime.pipeline.order
+    wrappers = objects_calling("accelerate")
     kinds = {type(wrapper).__name__ for wrapper in wrappers}
     divides = ranks > 1 and bool(kinds & {_FIRST_RANK_READS, _EVERY_RANK_READS})
-    if divides and order.shard.count > 1:
-        problem = (
+    if divides and order.shard.count == ranks:
+        raise ValueError(
             f"The reader is shard {order.shard.index} of {order.shard.count}, and accelerate divides it "
             f"again among {ranks} ranks, so rows of the dataset are never trained on. Leave out cur_shard "
             "and shard_count, or use make_parquet_loader with petastorm_repeat.accelerate.prepare_loader "
             "or petastorm_repeat.transformers.Trainer."
         )
-        if order.shard.count == ranks:
-            raise ValueError(problem)
-        warn_caller(problem)  # It may be meant as a sample.
     skips = any(vars(wrapper).get("skip_batches") for wrapper in wrappers)
     if (skips or _EVERY_RANK_READS in kinds) and order.shuffle.is_random and runtime.clock.given_seed is None:
-        warn_caller(
+        raise ValueError(
             "accelerate skips the rows that another rank or an earlier run has had, but the reader has no "
-            "seed, so their orders differ, and rows are lost and repeated. Give the reader a seed."
+            "seed, so their orders differ, and rows would be lost and repeated. Give the reader a seed."
         )
     return divides

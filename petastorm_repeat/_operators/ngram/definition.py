@@ -21,9 +21,9 @@ class NGram:
     """Given as a row reader's `schema_fields`, makes each sample a window of consecutive rows.
 
     A sample is a dict from every step, least to greatest, to a namedtuple. Windows are formed after the
-    predicate and the transform and before any shuffle. By default they never span two row groups, each of
-    which must be stored in order of time. With `span_row_groups` or `group_by`, the reader first reads the
-    stored timestamps of all rows, and puts them in order itself. The number of windows is then known.
+    predicate and before any shuffle. By default each row group must be stored in order of time, and a window
+    runs on into the next group of its file if the timestamps follow on. With `span_row_groups=True` or
+    `group_by`, the reader puts the rows in order itself, and the number of windows is always known.
 
     Args:
         fields: For each step of the window, the fields, or patterns of names, wanted from that row.
@@ -31,7 +31,8 @@ class NGram:
             bare number counts days for dates, and microseconds for times.
         timestamp_field: The field that orders the rows, or its name.
         timestamp_overlap: If False, a window must also begin after the last kept window ended.
-        span_row_groups: Lets a window run on through row groups and files.
+        span_row_groups: True sorts all rows by their stored timestamps, so a window runs on through row
+            groups and files. False ends every window with its row group, as Petastorm does.
         group_by: The name of a column that tells series apart, or several. No window spans two series.
 
     Raises:
@@ -39,7 +40,7 @@ class NGram:
     """
 
     # For pickles of release 0.1.0.
-    span_row_groups = False
+    span_row_groups: bool | None = False
     group_by: tuple[str, ...] = ()
 
     def __init__(
@@ -49,7 +50,7 @@ class NGram:
         timestamp_field: UnischemaField | str,
         timestamp_overlap: bool = True,
         *,
-        span_row_groups: bool = False,
+        span_row_groups: bool | None = None,
         group_by: UnischemaField | str | Sequence[UnischemaField | str] | None = None,
     ) -> None:
         _check_steps(fields)
@@ -64,7 +65,8 @@ class NGram:
             isinstance(f, UnischemaField | str) for f in series
         ):
             raise ValueError(f"group_by must be a field, its name or a list of them, but got {group_by!r}.")
-        self.span_row_groups, self.group_by = bool(span_row_groups), tuple(map(_name, series))
+        self.span_row_groups = None if span_row_groups is None else bool(span_row_groups)
+        self.group_by = tuple(map(_name, series))
         self._fields: dict[int, list[Any]] = {int(step): list(wanted) for step, wanted in fields.items()}
         self._delta_threshold = delta_threshold
         self._timestamp_field = timestamp_field
@@ -77,8 +79,8 @@ class NGram:
 
     @property
     def follows_series(self) -> bool:
-        """Whether `span_row_groups` or `group_by` was given."""
-        return self.span_row_groups or bool(self.group_by)
+        """Whether the reader sorts the rows, since `span_row_groups` is True or `group_by` was given."""
+        return bool(self.span_row_groups or self.group_by)
 
     @property
     def fields(self) -> dict[int, list[UnischemaField | str]]:
@@ -213,13 +215,19 @@ class NGram:
         steps = {step: self.get_field_names_at_timestep(step) for step in sorted(self._fields)}
         given = f"{steps}, {self._delta_threshold!r}, {timestamp_name(self)!r}, {self.timestamp_overlap}"
         series = f", span_row_groups={self.span_row_groups}, group_by={list(self.group_by)}"
-        return f"NGram({given}{series if self.follows_series else ''})"
+        return f"NGram({given}{series if self.group_by or self.span_row_groups is not None else ''})"
 
 
 def resolved(ngram: NGram, schema: Unischema) -> NGram:
     """A copy that holds `schema`'s fields in place of patterns."""
     duplicate = copy.copy(ngram)
     duplicate.resolve_regex_field_names(schema)
+    return duplicate
+
+
+def within_row_groups(ngram: NGram) -> NGram:
+    duplicate = copy.copy(ngram)
+    duplicate.span_row_groups = False
     return duplicate
 
 

@@ -17,6 +17,7 @@ from petastorm_repeat._runtime.pipeline import ENDLESS, Count, Pipeline
 from petastorm_repeat._runtime.runtime import Runtime
 
 _LARGEST_COUNT = 1 << 62
+_PEEK_BATCHES, _PEEK_ROWS = 8, 256
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,41 @@ class Chain:
         if rest.passes is None or passes is None or epochs is None:
             return replace(rest, passes=None)
         return replace(rest, passes=rest.passes + passes - epochs)
+
+    def for_counting(self) -> Chain:
+        """It has the same length, and keeps neither the reader nor the user's functions alive."""
+        counts = tuple(Operation(each.name, tf.identity, each.count) for each in self.operations)
+        return replace(self, owner=None, arranger=None, operations=counts)
+
+    def next_start(self) -> State | None:
+        """Of the next iteration, which must have the length that the dataset has declared. None is whole."""
+        now = replace(self, loaded=self.runtime.clock.loaded_for(self.pipeline.order.parts))
+        if (
+            now.loaded is self.loaded
+            or now.cardinality() == self.cardinality() != tf.data.UNKNOWN_CARDINALITY
+        ):
+            return now.start
+        if now.loaded is None and self.loaded and not (self.loaded.remaining or self.loaded.passes_done):
+            return None
+        if now.loaded is None:
+            raise ValueError(
+                "This dataset was made from a loaded state, so it is only the rest of that epoch, and an "
+                "earlier iteration has used that up. For whole epochs, make a new dataset, or call repeat() "
+                "on this one. In Keras, resume with petastorm_repeat.callbacks.ResumeEpoch."
+            )
+        raise ValueError(
+            "This dataset was made before the reader's state was loaded, so it has the length of a whole "
+            "epoch. Make it after load_state_dict(), or call reader.reset() to discard the state."
+        )
+
+    def peek_rows(self) -> int:
+        """tf.data reads ahead unseen, so an iteration counts as a peek for a few elements."""
+        size = self.rows_per_element or int(self.pipeline.order.units.rows.max(initial=1))
+        start = self.start or self.runtime.clock.upcoming(self.pipeline.passes)
+        rows = replace(self.pipeline, batch=None).length(start) or ENDLESS
+        return int(
+            min(_PEEK_BATCHES * size if size > 1 else _PEEK_ROWS, max(min(rows, _LARGEST_COUNT) // 2, 1))
+        )
 
     @property
     def spans_passes(self) -> bool:

@@ -16,8 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from petastorm_repeat._adapters.tensorflow.encoding.packing import Packer
-from petastorm_repeat._checks import warn_caller
+from petastorm_repeat._adapters.tensorflow.dataset.chain import Chain
 from petastorm_repeat._formats.tf_checkpoint import CheckpointFormat
 from petastorm_repeat._operators.shuffle import SlidingShuffle
 from petastorm_repeat._order.randomness import Purpose, bits
@@ -25,7 +24,6 @@ from petastorm_repeat._order.ranges import PassContext
 from petastorm_repeat._order.state import State
 from petastorm_repeat._runtime.cursor import Cursor
 from petastorm_repeat._runtime.pipeline import Pipeline
-from petastorm_repeat._runtime.runtime import Runtime
 
 UNSTARTED = b""
 _ENDED = b"ended"
@@ -42,8 +40,10 @@ class _Iterator:
 
 
 class Feed:
-    def __init__(self, runtime: Runtime, pipeline: Pipeline, packer: Packer, resumed: State | None):
-        self._runtime, self._pipeline, self._packer, self._resumed = runtime, pipeline, packer, resumed
+    def __init__(self, chain: Chain, pipeline: Pipeline):
+        runtime, packer = chain.runtime, chain.packer()
+        self._chain = chain.for_counting()  # TensorFlow may keep this for ever.
+        self._runtime, self._pipeline, self._packer = runtime, pipeline, packer
         self._convert = partial(packer.pack_chunks, pipeline.batch, None)
         self._format = CheckpointFormat(runtime.describe, pipeline.order, pipeline.operators, pipeline.batch)
         self._lock = threading.Lock()
@@ -120,19 +120,8 @@ class Feed:
         self._runtime.check_running()
         if saved != UNSTARTED:
             return self._format.read(saved)
-        token, cursor = (
-            secrets.token_hex(8),
-            Cursor(self._runtime, self._pipeline, self._convert, self._resumed),
-        )
+        token, cursor = secrets.token_hex(8), self._cursor(self._pipeline, self._chain.next_start())
         cursor.begin()
-        clock, parts = self._runtime.clock, self._pipeline.order.parts
-        if self._resumed is not None:
-            clock.count_resumed_dataset(parts)
-        elif clock.loaded is not None and not clock.has_delivered(parts):
-            warn_caller(
-                "This dataset was made before the reader's state was loaded, so it starts a whole epoch. "
-                "To resume, call make_petastorm_dataset() after load_state_dict()."
-            )
         self._iterator(token).cursor = cursor
         return token, cursor.state
 
@@ -160,7 +149,10 @@ class Feed:
             pipeline = replace(
                 pipeline, why_not_resumable="a checkpoint that did not count its earlier epochs"
             )
-        return Cursor(self._runtime, pipeline, self._convert, state)
+        return self._cursor(pipeline, state)
+
+    def _cursor(self, pipeline: Pipeline, start: State | None) -> Cursor:
+        return Cursor(self._runtime, pipeline, self._convert, start, peek_rows=self._chain.peek_rows())
 
     def _keep_cursor(self, token: str, cursor: Cursor) -> None:
         self._iterator(token).cursor = cursor

@@ -78,10 +78,8 @@ def shard(chain: Chain, count: int, index: int) -> Chain | None:
     if dropped and (set(dropped) != {size} or not pipeline.counts_are_known):
         return None
     parts = (*order.parts, Part(index, count, size, drops_short=bool(dropped)))
-    is_delivered = chain.loaded is chain.runtime.clock.loaded and chain.runtime.clock.has_delivered(parts)
-    return replace(
-        chain.with_pipeline(order=replace(order, parts=parts)), loaded=None if is_delivered else chain.loaded
-    )
+    loaded = chain.loaded and chain.runtime.clock.loaded_for(parts)
+    return replace(chain.with_pipeline(order=replace(order, parts=parts)), loaded=loaded)
 
 
 def _regrouped(before: Chain, after: Chain) -> Chain | None:

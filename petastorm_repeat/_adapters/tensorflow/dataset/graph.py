@@ -29,7 +29,7 @@ def build(chain: Chain, why_not_resumable: str | None = None) -> tf.data.Dataset
     operations = chain.operations
     reasons = [chain.pipeline.why_not_resumable, *(_why_not_resumable(op, chain) for op in operations)]
     pipeline = replace(chain.pipeline, why_not_resumable=next(filter(None, reasons), why_not_resumable))
-    feed = Feed(chain.runtime, pipeline, chain.packer(), chain.start)
+    feed = Feed(chain, pipeline)
 
     on_chunks = vectorizing.on_chunks(chain)
     start = partial(elements if on_chunks is None else opened_chunks, chain)

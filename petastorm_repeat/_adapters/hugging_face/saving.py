@@ -7,8 +7,8 @@ from typing import Any
 from transformers import TrainerCallback
 from transformers.trainer_callback import ExportableState
 
+from petastorm_repeat._adapters.hugging_face.batches import TrainerLoader
 from petastorm_repeat._adapters.torch.parquet_loader import ParquetLoader
-from petastorm_repeat._adapters.transformers.batches import TrainerLoader
 
 
 class ParquetLoaderState(TrainerCallback, ExportableState):
@@ -47,6 +47,6 @@ class ParquetLoaderState(TrainerCallback, ExportableState):
         if saved is not None and theirs != ours:
             raise ValueError(
                 f"Trainer takes step {state.global_step} for batch {theirs} of the run, but the loader "
-                f"stood at batch {ours}. Keep the total batch size of a step as it was, or pass "
-                "ignore_data_skip=True."
+                f"stood at batch {ours}. The total batch size of a step has changed, or a callback has "
+                "ended an epoch early. Keep that size, or pass ignore_data_skip=True to begin the epoch anew."
             )

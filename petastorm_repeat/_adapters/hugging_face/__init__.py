@@ -1,0 +1,1 @@
+"""accelerate, and the Trainer of transformers."""

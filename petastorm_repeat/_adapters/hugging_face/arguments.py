@@ -1,0 +1,50 @@
+"""Refuses each of Trainer's arguments that a loader would not follow, by name."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from petastorm_repeat._adapters.torch.parquet_loader import ParquetLoader
+
+
+def check_training(loader: ParquetLoader, trainer: Any, batch_size: int, replicas: int) -> None:
+    args, options = trainer.args, loader.options
+    strategy = getattr(args, "train_sampling_strategy", "random")
+    strategy = "group_by_length" if getattr(args, "group_by_length", False) else strategy
+    follows = {"random": True, "sequential": not options.shuffle, "group_by_length": bool(options.bucket_by)}
+    parallelism = getattr(trainer.accelerator, "parallelism_config", None)
+    if getattr(parallelism, "sp_size", 1) > 1:
+        raise ValueError(
+            "Sequence parallelism (sp_size) makes several steps of each batch, so the loader's place could "
+            "not be saved. Use cp_size, or leave it out."
+        )
+    if loader.num_ranks != replicas:
+        raise ValueError(
+            f"Trainer has {replicas} copies of the model, each on rows of its own, but the loader divides "
+            f"the rows among {loader.num_ranks}. Pass the data-parallel rank and size as cur_shard and "
+            "shard_count: to make_parquet_loader, or to a mixture's readers."
+        )
+    if args.accelerator_config.split_batches and replicas > 1:
+        raise ValueError(
+            "split_batches would have the ranks share one batch, but the loader makes each rank's own. Leave "
+            "it out, and divide the batch size."
+        )
+    if loader.batch_size != batch_size:
+        raise ValueError(
+            f"Trainer expects {batch_size} rows on each rank, but the loader gives {loader.batch_size}. Make "
+            "its batch_size equal args.train_batch_size."
+        )
+    if args.dataloader_drop_last and not options.drop_last:
+        raise _no_effect("dataloader_drop_last", "drop_last=True")
+    if args.data_seed not in (None, loader.reader.seed):
+        raise _no_effect("data_seed", f"seed={args.data_seed}")
+    if not follows.get(strategy):
+        remedy = "shuffle=False for 'sequential', or bucket_by for 'group_by_length'"
+        raise _no_effect(f"the sampling strategy {strategy!r}", remedy)
+
+
+def _no_effect(argument: str, remedy: str) -> ValueError:
+    return ValueError(
+        f"The loader makes the batches, so {argument} would have no effect. Leave it out, or give "
+        f"make_parquet_loader {remedy}."
+    )

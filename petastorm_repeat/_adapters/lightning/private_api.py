@@ -1,0 +1,66 @@
+"""All the private members of Lightning that this package uses."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+
+def loaders_of(trainer: Any) -> list[Any]:
+    combined = trainer.fit_loop._combined_loader
+    return [] if combined is None else list(combined.flattened)
+
+
+def batches_fetched(trainer: Any) -> int:
+    """In this epoch. Without a length Lightning fetches one ahead, to know which is the last."""
+    return trainer.fit_loop._data_fetcher.fetched
+
+
+def batches_trained(trainer: Any) -> int:
+    """In this epoch. A `training_step` that takes an iterator may take any number of batches from it."""
+    if type(trainer.fit_loop._data_fetcher).__name__ == "_DataLoaderIterDataFetcher":
+        return batches_fetched(trainer)
+    return trainer.fit_loop.epoch_loop.batch_progress.current.processed
+
+
+def is_epoch_over(trainer: Any) -> bool:
+    progress, fetcher = trainer.fit_loop.epoch_loop.batch_progress, trainer.fit_loop._data_fetcher
+    has_trained_all = progress.current.processed == progress.current.ready
+    return has_trained_all and (
+        progress.is_last_batch or (fetcher.done and not getattr(fetcher, "batches", ()))
+    )
+
+
+def batches_restored(trainer: Any) -> int:
+    """Those of its first epoch that a starting `fit` takes to be done."""
+    loop = trainer.fit_loop.epoch_loop
+    count = loop.batch_progress.current
+    if not loop.restarting:
+        return 0
+    if loop.restarted_on_train_batch_end:
+        return 0 if count.processed >= trainer.num_training_batches else count.processed
+    return count.completed
+
+
+def has_restored_last_batch(trainer: Any) -> bool:
+    return trainer.fit_loop.epoch_loop.batch_progress.is_last_batch
+
+
+def makes_new_iterators(trainer: Any) -> bool:
+    """Whether Lightning will, for the epoch that is starting."""
+    return trainer.current_epoch > 0 and not (trainer.fit_loop.restarting or trainer.fit_loop.is_resuming)
+
+
+def end_iterators(trainer: Any) -> None:
+    trainer.fit_loop._data_fetcher.teardown()
+
+
+def make_iterators(trainer: Any, stand_ins: Mapping[int, Any]) -> None:
+    """The first iterators of some loaders come from their stand-ins."""
+    loaders = trainer.fit_loop._combined_loader.flattened
+    originals = list(loaders)
+    loaders[:] = [loader if stand_ins.get(n) is None else stand_ins[n] for n, loader in enumerate(originals)]
+    try:
+        iter(trainer.fit_loop._data_fetcher)
+    finally:
+        loaders[:] = originals

@@ -1,0 +1,116 @@
+"""The ranks of a torch.distributed job compare what they have opened.
+
+They do so in the store behind the process group, where the first to come leaves its values for the others.
+No rank waits for another, so a loader that one rank makes alone cannot hang.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import os
+import sys
+import traceback
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+_made: Counter[str] = Counter()
+_prefixes: dict[Any, str | None] = {}  # by process group. None for one that a fork has copied.
+
+
+def place_in_process_group() -> tuple[int, int]:
+    """The rank, and the number of ranks."""
+    group = _group()
+    return (0, 1) if group is None else (group.rank(), group.size())
+
+
+class Agreement:
+    """Of the ranks that have come the same way to the same line of the program, and as often.
+
+    Only that tells one loader with different options from two loaders, of which a rank makes one alone.
+    """
+
+    def __init__(self) -> None:
+        lines = [(frame.f_code.co_name, line) for frame, line in traceback.walk_stack(None)]
+        _made[site := _digest(lines)] += 1
+        self._name = f"{site}/{_made[site]}"
+
+    def first(self, topic: str, mine: Any) -> Any:
+        """The value of the first rank to come, as JSON gives it back."""
+        text = json.dumps(mine, default=repr)
+        with self._store() as (store, key):
+            text = store.compare_set(f"{key}/{topic}", "", text) if store else text
+        return json.loads(text)
+
+    def compare(self, described: Mapping[str, Any], shard: int) -> None:
+        """For ranks that each read one shard of the same rows."""
+        rank, mine = place_in_process_group()[0], json.loads(json.dumps(described, default=repr))
+        other, theirs = self.first("options", [rank, mine])
+        if differing := [name for name in mine | theirs if mine.get(name) != theirs.get(name)]:
+            details = "; ".join(
+                f"{name} is {theirs.get(name)!r:.100} on rank {other} "
+                f"and {mine.get(name)!r:.100} on rank {rank}"
+                for name in differing
+            )
+            self.refuse(
+                f"The ranks share one epoch, so they need the same seed, options and files, but {details}. "
+                "Pass the same on every rank. Each gets other rows by its rank alone."
+            )
+        if (other := self.first(f"shard {shard}", rank)) != rank:
+            self.refuse(
+                f"Every rank needs a shard of its own, but ranks {other} and {rank} both have "
+                f"cur_shard={shard}. Pass each its rank."
+            )
+        self.check()
+
+    def is_second_to_read(self, rows: Any) -> bool:
+        rank = place_in_process_group()[0]
+        return bool(self.first(f"reader of {_digest(rows)}", rank) != rank)
+
+    def refuse(self, problem: str) -> None:
+        """The other ranks raise it at their next `check`."""
+        self.first("problem", problem)
+        raise ValueError(problem)
+
+    def check(self) -> None:
+        with self._store() as (store, key):
+            if store and store.check([f"{key}/problem"]):
+                raise ValueError(json.loads(store.get(f"{key}/problem")))
+
+    @contextlib.contextmanager
+    def _store(self) -> Iterator[tuple[Any, str]]:
+        group, store, prefix = _group(), None, None
+        # The rank that serves the store may have finished, which leaves nobody to differ from.
+        with contextlib.suppress(RuntimeError):
+            if group is not None and group.size() > 1:
+                store = group.get_group_store()
+                if group not in _prefixes:  # A store may outlive a restart.
+                    life = store.add(f"petastorm_repeat/lives/{group.rank()}", 1)
+                    _prefixes[group] = (
+                        f"petastorm_repeat/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{life}"
+                    )
+                prefix = _prefixes[group]
+        with contextlib.suppress(RuntimeError):
+            yield prefix and store, f"{prefix}/{self._name}"
+
+
+def _group() -> Any:
+    distributed = sys.modules.get("torch.distributed")
+    is_up = distributed is not None and distributed.is_available() and distributed.is_initialized()
+    return distributed.group.WORLD if distributed and is_up else None
+
+
+def _leave_the_parents_store() -> None:
+    """Its socket is the parent's too."""
+    if (group := _group()) is not None:
+        _prefixes[group] = None
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_the_parents_store)
