@@ -48,6 +48,17 @@ class _Count:
     worker_loops: tuple[_WorkerLoop, ...] = ()
     ran_in_workers: bool = False  # the latest loop
 
+    def past(self, state: State) -> _Count:
+        return replace(self, next=replace(self.next, epoch=max(self.next.epoch, _after(state).epoch)))
+
+    def without(self, loop: Loop, loaded: State | None) -> _Count:
+        """Once the loop has used up its start."""
+        count, start = self.past(loop.start), loop.start
+        if not self.is_resuming or loaded is None or (start.seed, start.epoch) != (loaded.seed, loaded.epoch):
+            return count
+        is_share = len(loop.parts) > len(loaded.parts)
+        return replace(count, is_resuming=is_share, used_parts=self.used_parts | {loop.parts})
+
 
 class EpochClock:
     def __init__(self, seed: int | None, *, reassigns: bool = False):
@@ -120,31 +131,30 @@ class EpochClock:
         with self._count.locked():
             count = self._count.get()
             loop = Loop(start or self._start_once or self.upcoming(passes), count.generation, parts)
-            self._start_once = None
+            if start is None and self._reassigns and count.has_looped:
+                warn_caller(
+                    f"reshard_each_epoch=True, but the shards of epoch {loop.start.assignment} are used "
+                    "again, so this one holds the same rows as before. Call set_epoch(epoch) on every worker "
+                    "before each epoch, or give Keras the callback petastorm_repeat.callbacks.SetEpoch."
+                )
             if count.has_peeked:
-                self._take(loop)
+                count = count.without(loop, self._loaded)
             elif counts_peek:
-                self.move_past(loop.start)
-            self._change(has_peeked=True, ran_in_workers=False)
-        if start is None and self._reassigns and count.has_looped:
-            warn_caller(
-                f"reshard_each_epoch=True, but the shards of epoch {loop.start.assignment} are used again, "
-                "so this one holds the same rows as before. Call set_epoch(epoch) on every worker before "
-                "each epoch, or give Keras the callback petastorm_repeat.callbacks.SetEpoch(reader)."
-            )
+                count = count.past(loop.start)
+            # In one step, so that Ctrl-C cannot cost an epoch.
+            self._count.set(replace(count, has_peeked=True, ran_in_workers=False))
+            self._start_once = None
         return loop
 
     def use_up(self, loop: Loop) -> None:
         """The loop is more than a peek."""
         with self._count.locked():
-            if loop.generation == self._count.get().generation:
-                self._take(loop)
-                self._change(has_peeked=False, has_looped=True)
+            if loop.generation == (count := self._count.get()).generation:
+                self._count.set(replace(count.without(loop, self._loaded), has_peeked=False, has_looped=True))
 
     def move_past(self, state: State) -> None:
         with self._count.locked():
-            following = self._count.get().next
-            self._change(next=replace(following, epoch=max(following.epoch, _after(state).epoch)))
+            self._count.set(self._count.get().past(state))
 
     def end(self, loop: Loop, *, is_empty: bool) -> None:
         """The loop has been read to its end. Workers compare their numbers of such loops in a handover."""
@@ -200,13 +210,6 @@ class EpochClock:
     def _remember(self, shared: _WorkerLoop) -> None:
         others = [each for each in self._count.get().worker_loops if each.key != shared.key]
         self._change(worker_loops=(*others, shared)[-_WORKER_LOOPS_REMEMBERED:], ran_in_workers=True)
-
-    def _take(self, loop: Loop) -> None:
-        self.move_past(loop.start)
-        loaded, start = self.loaded, loop.start
-        if loaded is not None and (start.seed, start.epoch) == (loaded.seed, loaded.epoch):
-            is_share = len(loop.parts) > len(loaded.parts)
-            self._change(is_resuming=is_share, used_parts=self._count.get().used_parts | {loop.parts})
 
     def _change(self, **changes: Any) -> None:
         with self._count.locked():

@@ -151,7 +151,7 @@ class Cursor:
     def begin(self) -> History:
         """Take its epoch numbers, if it has not yet."""
         if self._history is None:
-            if self._is_counted and self._loop is None:  # Kept at once, so that Ctrl-C cannot cost an epoch.
+            if self._is_counted and self._loop is None:
                 self._loop = self._runtime.clock.begin(
                     self.pipeline.passes,
                     self._start,

@@ -58,7 +58,7 @@ class Runtime:
             )
         history = History(pipeline, state)
         self._cursors.add(cursor)
-        if self._latest is not None and not self._latest.is_peek:
+        if self._latest is not None and not (self._latest.is_peek and is_counted):
             self._earlier = self._latest
         self._latest, self._is_latest_counted = history, is_counted
         return history

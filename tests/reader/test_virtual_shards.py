@@ -195,11 +195,10 @@ def test_only_a_pass_to_its_last_batch_moves_to_the_next_epoch(tmp_path, name):
             assert ids_of(islice(consumer, len(consumer))) == epoch
 
 
-def test_reading_much_of_one_epoch_twice_warns(url):
-    loader = DataLoader(*workers(url, 1), 10)
-    first = ids_of(islice(loader, 6))
-    with pytest.warns(UserWarning, match="Epoch 0 is read again"):
-        assert ids_of(islice(loader, 6)) == first
+def test_a_loop_that_is_abandoned_has_used_up_its_epoch(url):
+    (reader,) = workers(url, 1)
+    loader = DataLoader(reader, 10)
+    assert [ids_of(islice(loader, 6)) for _ in range(2)] == [ids_of(reader.epoch(n))[:60] for n in range(2)]
 
 
 def test_workers_in_different_epochs_are_still_exact(url):

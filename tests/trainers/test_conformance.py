@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.datasets import assert_exact_epochs, write_ids
 from tests.support.processes import run_file
-from tests.support.trainers.run import EPOCHS, GLOBAL_BATCH, ROWS, SAVED, STEPS
+from tests.support.trainers.run import EPOCHS, GLOBAL_BATCH, PAIRS, ROWS, SAVED, SAVED_IN_PAIRS, STEPS
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
@@ -19,12 +19,14 @@ INSIDE = ["first", "middle", "last"]
 TRAINERS = [
     ("lightning", "loader", ALL_MOVES, SAVED),
     ("lightning", "released", ALL_MOVES, SAVED),
-    ("lightning", "stateful", ALL_MOVES, INSIDE),
-    ("lightning", "stateful with workers", [(1, 1)], INSIDE[:2]),
+    ("lightning", "stateful", ALL_MOVES, SAVED),
+    ("lightning", "stateful with workers", [(1, 1)], SAVED),
+    ("lightning", "wrapped", [(2, 2)], ["last", "end"]),
     ("lightning", "plain shards", [(2, 2)], SAVED),
     ("lightning", "in memory", [(1, 1)], SAVED),
-    ("lightning", "unknown length", [(1, 1)], INSIDE),
+    ("lightning", "unknown length", [(1, 1)], SAVED),
     ("hugging_face", "accelerate", ALL_MOVES, SAVED),
+    ("hugging_face", "accelerate, accumulating", [(1, 2), (2, 1)], SAVED),
     ("hugging_face", "trainer", ALL_MOVES, INSIDE),
     ("torchdata", "no workers", ALL_MOVES, SAVED),
     ("torchdata", "two workers", ALL_MOVES, SAVED),
@@ -43,12 +45,29 @@ class Result:
         self.decoded = sum(path.stat().st_size for path in folder.glob("decoded"))
 
     @property
-    def steps(self):
+    def batches(self):
+        """Of each rank. None of ours may have warned."""
         assert not (errors := [rank["error"] for rank in self.ranks if "error" in rank]), errors[0]
-        return [sorted(flat(step)) for step in zip(*(rank["steps"] for rank in self.ranks), strict=True)]
+        assert [rank["warnings"] for rank in self.ranks] == [[]] * len(self.ranks)
+        return [rank["steps"] for rank in self.ranks]
 
-    def warns(self, text):
-        return any(text in warning for rank in self.ranks for warning in rank["warnings"])
+    @property
+    def steps(self):
+        return [sorted(flat(step)) for step in zip(*self.batches, strict=True)]
+
+
+def on_any_ranks(steps):
+    """Two ranks move a row from the last step but one to the last, so those two count as one."""
+    joined = []
+    for step in steps:
+        joined.append(sorted(joined.pop() + step) if len(step) <= 2 else step)
+    return joined
+
+
+def assert_goes_on(whole, resumed, done):
+    if len(whole.ranks) == len(resumed.ranks):
+        assert resumed.batches == [batches[done:] for batches in whole.batches]
+    assert on_any_ranks(resumed.steps) == on_any_ranks(whole.steps[done:])
 
 
 def flat(steps):
@@ -81,31 +100,43 @@ def test_three_epochs_are_exact_and_the_same_on_one_process_and_two(
     assert len(whole.steps) == EPOCHS * STEPS
     assert_exact_epochs(flat(whole.steps), range(ROWS), EPOCHS)
     assert len({tuple(whole.steps[epoch * STEPS]) for epoch in range(EPOCHS)}) == EPOCHS
-    assert [other.steps for other in others] == [whole.steps] * len(others)
-    assert not any(each.warns("shard") or each.warns("set_epoch") for each in (whole, *others))
+    for other in others:
+        assert_goes_on(whole, other, 0)
 
 
 @every_trainer
 def test_a_resumed_run_makes_the_steps_of_the_uninterrupted_one(result, module, trainer, moves, checkpoints):
     for before, after in moves:
-        whole = result(module, trainer, before).steps
+        whole = result(module, trainer, before)
         for name in checkpoints:
-            resumed, rest = result(module, trainer, f"{before}-{name}-{after}"), whole[SAVED[name] :]
-            assert resumed.steps == rest, (before, name, after)
+            assert_goes_on(whole, resumed := result(module, trainer, f"{before}-{name}-{after}"), SAVED[name])
             # It has not read its way there. A padding row in each epoch is decoded too.
-            assert resumed.decoded <= len(flat(rest)) + 2, (before, name, after)
+            assert resumed.decoded <= len(flat(resumed.steps)) + 2, (before, name, after)
 
 
-@pytest.mark.parametrize(
-    ("trainer", "name"),
-    [
-        ("stateful", "end"),
-        ("unknown length", "end"),
-        *(("stateful with workers", n) for n in ("last", "end")),
-    ],
-)
-def test_where_lightning_loses_the_order_between_epochs_the_next_is_exact(result, trainer, name):
-    assert_exact_epochs(flat(result("lightning", trainer, f"1-{name}-1").steps), range(ROWS), 1)
+@pytest.mark.parametrize("pair", PAIRS)
+@pytest.mark.parametrize("module", ["lightning", "hugging_face"])
+def test_the_arguments_that_count_steps_work_in_pairs(result, module, pair):
+    plain = result(module, "accumulating and scheduled", 1).steps
+    for before, after in [(1, 2), (2, 1)]:
+        whole = result(module, pair, before)
+        if "limited" not in pair:
+            assert_exact_epochs(flat(whole.steps), range(ROWS), EPOCHS)
+        else:
+            first = [step for number, step in enumerate(plain) if number % STEPS < 3]
+            kept = first if module == "lightning" else plain[:12]
+            assert on_any_ranks(whole.steps) == on_any_ranks(kept)
+            assert len(whole.steps) == len(kept)
+        for name, done in SAVED_IN_PAIRS.items():
+            resumed = result(module, pair, f"{before}-{name}-{after}")
+            assert_goes_on(whole, resumed, done)
+
+
+@pytest.mark.parametrize("name", INSIDE)
+def test_lightning_reads_its_way_into_an_epoch_of_a_loader_with_no_state(result, name):
+    assert_goes_on(
+        result("lightning", "wrapped", 2), result("lightning", "wrapped", f"2-{name}-2"), SAVED[name]
+    )
 
 
 @pytest.mark.parametrize("name", INSIDE)
@@ -116,21 +147,30 @@ def test_lightning_resumes_an_endless_loader(result, name):
 
 
 @pytest.mark.parametrize(
-    ("module", "trainer", "ranks", "warning"),
+    ("trainer", "problem"),
     [
-        ("lightning", "stateful of unknown length", 1, "Lightning reads a batch ahead"),
-        ("lightning", "unsharded", 2, "has 2 ranks, but this reader is not sharded"),
-        ("hugging_face", "divided with no seed", 2, "Give the reader a seed"),
+        ("sharded twice by trainer", "accelerate divides it again among 2 ranks"),
+        ("sharded twice on each rank", "accelerate divides it again among 2 ranks"),
+        ("divided with no seed", "Give the reader a seed"),
+        ("filled by trainer", "49 rows do not make whole steps of 12"),
+        (
+            "unsharded mixture",
+            "2 copies of the model, each on rows of its own, but the loader divides the rows among 1",
+        ),
+        ("split batches", "split_batches would have"),
     ],
 )
-def test_what_cannot_be_exact_is_warned_of(result, module, trainer, ranks, warning):
-    assert result(module, trainer, ranks).warns(warning)
-
-
-@pytest.mark.parametrize("trainer", ["sharded twice by trainer", "sharded twice on each rank"])
-def test_a_sharded_dataset_is_not_sharded_again(result, trainer):
+def test_what_cannot_be_exact_is_refused(result, trainer, problem):
     for rank in result("hugging_face", trainer, 2).ranks:
-        assert "accelerate divides it again among 2 ranks" in rank["error"]
+        assert problem in rank["error"]
+
+
+@pytest.mark.parametrize(
+    ("module", "trainer"),
+    [("lightning", "predicting"), ("hugging_face", "gathering"), ("hugging_face", "batches of one")],
+)
+def test_two_ranks_give_each_row_once_with_no_mask(result, module, trainer):
+    assert sorted(flat(result(module, trainer, 2).steps)) == list(range(ROWS))
 
 
 def test_lightning_validates_on_our_loaders(result):
@@ -139,6 +179,7 @@ def test_lightning_validates_on_our_loaders(result):
 
 def test_accelerate_may_divide_a_whole_dataset(result):
     divided = result("hugging_face", "divided by accelerate", 2)
-    assert set(flat(divided.steps)) == set(range(ROWS))
-    assert not divided.warns("reader")
+    # accelerate gives the second rank a row that it has used already, as it does for any dataset.
+    *steps, (first, second) = zip(*divided.batches, strict=True)
+    assert (sorted(flat(map(flat, steps)) + first), len(second)) == (list(range(ROWS)), 1)
     assert result("hugging_face", "evaluating", 2).steps == []  # The job has compared the predictions.

@@ -60,26 +60,108 @@ def test_trainer_refuses_a_checkpoint_that_it_would_not_finish(train, url, tmp_p
 
 
 def test_trainer_says_when_its_arguments_would_not_be_used(train, url):
-    with pytest.raises(ValueError, match=r"expects 12 rows.*gives 8 to each of 1"):
-        train(dataset=make_parquet_loader(url, 8))
-    with pytest.raises(ValueError, match="as collate_fn"):
-        train(collator=lambda rows: rows)
-    with pytest.raises(ValueError, match="collate_fn must return a dict"):
-        train(dataset=make_parquet_loader(url, 12, collate_fn=list))
+    refused = {
+        "expects 12 rows on each rank, but the loader gives 8": {"dataset": make_parquet_loader(url, 8)},
+        "pad_value makes the batches": {
+            "dataset": make_parquet_loader(url, 12, pad_value=0),
+            "collator": list,
+        },
+        "collate_fn must return a dict": {"dataset": make_parquet_loader(url, 12, collate_fn=list)},
+        "data_seed would have no effect.*seed=1": {"data_seed": 1},
+        "dataloader_drop_last would have no effect": {"dataloader_drop_last": True},
+        "'group_by_length' would have no effect": by_length(),
+    }
+    for message, options in refused.items():
+        with pytest.raises(ValueError, match=message):
+            train(**options)
+    agreeing = make_parquet_loader(url, 12, seed=1, drop_last=True)
+    assert len(train(dataset=agreeing, data_seed=1, dataloader_drop_last=True, save_strategy="no")) == 12
 
 
-def test_trainer_takes_a_collator_of_its_own_kind_and_no_loader_to_evaluate(train, url, tmp_path):
-    from transformers import default_data_collator
+def by_length():
+    from transformers import TrainingArguments
+
+    is_new = "train_sampling_strategy" in TrainingArguments.__dataclass_fields__
+    return {"train_sampling_strategy": "group_by_length"} if is_new else {"group_by_length": True}
+
+
+@pytest.mark.parametrize("is_the_loaders", [False, True])
+def test_unused_columns_go_before_the_collator_and_what_it_adds_stays(url, tmp_path, is_the_loaders):
+    import torch
 
     from petastorm_repeat.transformers import Trainer
     from tests.support.trainers.on_hugging_face import Model, arguments
 
-    loader = make_parquet_loader(url, 12, collate_fn=default_data_collator)
-    assert train(dataset=loader, collator=default_data_collator) == train()
-    trainer = Trainer(Model(), arguments(tmp_path, 12), eval_dataset=loader)
-    for call in (trainer.evaluate, lambda: trainer.predict(loader)):
-        with pytest.raises(TypeError, match="Pass ReaderDataset"):
-            call()
+    def collate(rows):
+        assert "unused" not in rows[0]
+        return {"id": torch.tensor([row["id"] for row in rows]), "loss_weight": 0.25}
+
+    class Weighting(Trainer):
+        def compute_loss(self, model, inputs, **_):
+            return inputs.pop("loss_weight", 1) * model(**inputs)["loss"]
+
+    loader = make_parquet_loader(url, 12, collate_fn=collate if is_the_loaders else None)
+    args = arguments(tmp_path, 12, save_strategy="no", learning_rate=0.0)
+    trained = Weighting(Model(), args, None if is_the_loaders else collate, loader).train()
+    assert trained.training_loss == pytest.approx(0.25, rel=1e-3)
+
+
+def test_a_flattening_collator_gives_the_stock_trainers_loss(tmp_path):
+    import transformers
+
+    from petastorm_repeat.transformers import Trainer
+    from tests.support.trainers.on_hugging_face import arguments
+
+    def tokens(number):
+        return [1 + (number + k) % 9 for k in range(2 + number % 4)]
+
+    def loss(kind, dataset):
+        transformers.set_seed(0)
+        sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=10, **sizes))
+        args = arguments(tmp_path, 6, save_strategy="no", num_train_epochs=1)
+        collator = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+        trainer = kind(model, args, collator, dataset)
+        return sorted(next(iter(trainer.get_train_dataloader()))), trainer.train().training_loss
+
+    loader = make_parquet_loader(write_ids(tmp_path / "data", [6], input_ids=tokens), 6)
+    order = next(iter(make_parquet_loader(str(tmp_path / "data"), 6, pad_value=0)))["id"].tolist()
+    keys, ours = loss(Trainer, loader)
+    assert "cu_seq_lens_q" in keys
+    stock = loss(transformers.Trainer, [{"input_ids": tokens(number)} for number in order])
+    assert (keys, ours) == (stock[0], pytest.approx(stock[1], rel=1e-2))
+
+
+def test_auto_find_batch_size_shrinks_the_loaders_batches(url, tmp_path):
+    from petastorm_repeat.transformers import Trainer
+    from tests.support.trainers.on_hugging_face import Model, arguments
+
+    class Small(Model):
+        def forward(self, id):
+            if len(id) > 9:
+                raise RuntimeError("CUDA out of memory.")
+            return super().forward(id)
+
+    args = arguments(tmp_path, 12, save_strategy="no", auto_find_batch_size=True)
+    Trainer(model := Small(), args, train_dataset=make_parquet_loader(url, 12)).train()
+    assert_exact_epochs([i for ids in model.steps for i in ids], range(49), 3)
+
+
+@pytest.mark.parametrize("in_batches", [False, True])
+def test_trainer_evaluates_named_loaders(url, tmp_path, in_batches):
+    from petastorm_repeat.transformers import Trainer
+    from tests.support.trainers.on_hugging_face import Scoring, arguments, with_labels
+
+    seen = []
+
+    def metrics(prediction, compute_result=True):
+        seen.extend(prediction.predictions.tolist())
+        return {"rows": len(seen)} if compute_result else None
+
+    loaders = {"all": make_parquet_loader(url, 5, collate_fn=with_labels)}
+    args = arguments(tmp_path, 12, batch_eval_metrics=in_batches)
+    found = Trainer(Scoring(1, 1), args, eval_dataset=loaders, compute_metrics=metrics).evaluate()
+    assert (seen, found["eval_all_rows"], found["eval_all_loss"]) == (list(range(49)), 49, 24)
 
 
 def test_a_batch_of_padding_adds_no_labels_to_the_mean(url, tmp_path):
@@ -97,22 +179,12 @@ def test_a_batch_of_padding_adds_no_labels_to_the_mean(url, tmp_path):
     assert trainer.get_batch_samples(batches, 2, "cpu") == ([padding], 1)
 
 
-def test_trainer_warns_of_an_order_that_is_not_the_one_asked_for(train, url, tmp_path):
-    from petastorm_repeat.transformers import Trainer
-    from tests.support.trainers.on_hugging_face import Model, arguments
-
-    with pytest.warns(UserWarning, match="Give make_parquet_loader drop_last and seed"):
-        train(data_seed=1, save_strategy="no")
-    with pytest.warns(UserWarning, match="predictions are not in the order of the stored rows"):
-        Trainer(Model(), arguments(tmp_path, 12)).predict(ReaderDataset(make_reader(url, ["id"])))
-
-
 def test_trainer_skips_through_a_dataset_exactly_only_if_it_has_a_seed(train, url):
     def dataset(seed):
         return ReaderDataset(make_reader(url, seed=seed, shuffle_rows=True))
 
     assert train(dataset=dataset(0))[7:] == train(7, dataset(0))
-    with pytest.warns(UserWarning, match="Give the reader a seed"):
+    with pytest.raises(ValueError, match="Give the reader a seed"):
         train(7, dataset(None))
 
 
@@ -136,3 +208,6 @@ def test_accelerate_steps_on_the_last_batch_of_an_epoch_and_of_a_rest(url):
     assert not accelerator.gradient_state.in_dataloader
     with pytest.raises(TypeError, match=r"accelerator\.prepare"):
         prepare_loader(accelerator, [])
+    with pytest.raises(TypeError, match="would pass over this loader"):
+        accelerator.prepare(model, plain)
+    assert accelerator.prepare(loader) is loader

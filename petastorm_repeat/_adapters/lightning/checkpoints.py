@@ -30,6 +30,7 @@ def _mend_counts(epochs: dict[str, Any], batches: dict[str, Any], ours: dict[str
     """So that they say either that an epoch has more batches to come, or that the next begins."""
     has_closed_epoch = epochs["current"]["processed"] == epochs["current"]["started"] > 0
     is_inside_last_step = batches["current"]["processed"] > batches["current"]["completed"]
+    batches["is_last_batch"] = ours["is_over"]  # Lightning sets it before that batch is trained on.
     if has_closed_epoch and not ours["is_over"]:
         # It was stopped inside the epoch, as by max_time. Lightning would leave out the rest.
         for count in epochs.values():

@@ -52,7 +52,12 @@ def makes_new_iterators(trainer: Any) -> bool:
 
 
 def end_iterators(trainer: Any) -> None:
+    combined = trainer.fit_loop._combined_loader
+    iterators = combined._iterator
     trainer.fit_loop._data_fetcher.teardown()
+    combined._iterator = (
+        iterators  # It is empty now. Without it, Lightning could not clean up after an error.
+    )
 
 
 def make_iterators(trainer: Any, stand_ins: Mapping[int, Any]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -67,7 +68,7 @@ class DatasetLoop:
 
     def _peek_elements(self, rows: float | None) -> float:
         if self._gives_rows:
-            return _PEEK_ROWS if rows is None or self._worker.key else min(_PEEK_ROWS, max(rows // 2, 1))
+            return _PEEK_ROWS if self._worker.key else max(min(rows or math.inf, 2 * _PEEK_ROWS) // 2, 1)
         return 1 if self._worker.key is None else _PEEK_BATCHES
 
     def _begin(self) -> tuple[Cursor, Loop]:

@@ -115,7 +115,7 @@ def test_a_loaded_state_is_shared_out_until_set_epoch(url):
         reader.load_state_dict(reader.state_dict())
         dataset = ReaderDataset(reader, 7)
         loader = loader_of(dataset, 2, persistent_workers=True)
-        assert len(dataset) == 9
+        assert len(dataset) == -(-ROWS // 7)
         assert sorted(seen + ids_of(loader)) == list(range(ROWS))
         dataset.set_epoch(1)
         assert sorted(ids_of(loader)) == list(range(ROWS))

@@ -1,7 +1,6 @@
 """A ReaderDataset's own state, alone and under torchdata's StatefulDataLoader."""
 
 import copy
-import warnings
 from itertools import islice
 
 import pytest
@@ -88,8 +87,9 @@ def test_its_length_stays_whole_and_set_epoch_keeps_a_state_of_that_epoch(url):
     assert len(new) == 8
     assert sorted(seen + ids_of(new)) == list(range(ROWS))
     new.load_state_dict(old.state_dict())
-    with pytest.warns(UserWarning, match="discards the loaded rest of epoch 3"):
+    with pytest.raises(ValueError, match="would discard the loaded rest of epoch 3"):
         new.set_epoch(0)
+    new.set_epoch(4)
     assert len(ids_of(new)) == ROWS
 
 
@@ -105,15 +105,16 @@ def test_the_main_process_has_no_state_of_a_loop_in_workers(url):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("size", "workers", "warns"), [(25, 3, True), (16, 3, False), (12, 1, False)])
-def test_rows_for_several_workers_warn_where_the_length_is_wrong(url, size, workers, warns):
+@pytest.mark.parametrize(("size", "workers", "is_known"), [(25, 3, False), (16, 3, True), (12, 1, True)])
+def test_rows_for_several_workers_have_the_right_length_or_none(url, size, workers, is_known):
     loader = DataLoader(ReaderDataset(make_reader(url)), size, num_workers=workers)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        length = len(loader)
-        batches = sum(1 for _ in loader)
-    assert any("Pass batch_size=25 to the ReaderDataset" in str(each.message) for each in caught) == warns
-    assert (batches != length) == warns
+    batches = list(loader)
+    assert sorted(ids_of(batches)) == list(range(ROWS))
+    if is_known:
+        assert len(loader) == len(batches)
+    else:
+        with pytest.raises(TypeError, match="Pass batch_size=25 to the ReaderDataset"):
+            len(loader)
 
 
 @pytest.mark.parametrize("make", [OurLoader, ReaderDataset])

@@ -3,12 +3,15 @@ import shutil
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 from petastorm_repeat import make_batch_reader, make_reader
 from petastorm_repeat.predicates import in_set
 from petastorm_repeat.pytorch import InMemBatchedDataLoader
+from petastorm_repeat.test_util.reader_mock import ReaderMock
+from petastorm_repeat.unischema import Unischema, UnischemaField
 from tests.support.datasets import assert_exact_epochs, ids_of, write_ids
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -46,8 +49,8 @@ def test_neighbouring_seeds_share_no_epoch(url):
 
 def test_rows_are_never_left_out_silently(tmp_path):
     url = write_ids(tmp_path, [1024, 1])
-    with pytest.warns(UserWarning, match="rows_capacity=1024"):
-        assert_exact_epochs(ids_of(opened(url)), range(1024), 2)
+    assert_exact_epochs(ids_of(opened(url)), range(1025), 2)
+    assert_exact_epochs(ids_of(opened(url, rows_capacity=1024)), range(1024), 2)
     for capacity in (None, 1025):
         assert_exact_epochs(ids_of(opened(url, rows_capacity=capacity)), range(1025), 2)
 
@@ -74,6 +77,21 @@ def test_the_transform_runs_once_on_each_column(url):
     assert seen == [11]
 
 
+def test_a_state_of_petastorms_capacity_goes_on_with_its_rows(tmp_path):
+    url = write_ids(tmp_path, [1024, 1])
+    batches = iter(old := opened(url, rows_capacity=1024))
+    next(batches)
+    (new := opened(url)).load_state_dict(old.state_dict())
+    assert ids_of(new) == ids_of(batches)
+
+
+def test_an_endless_reader_of_another_kind_needs_a_capacity():
+    mock = ReaderMock(Unischema("Ids", [UnischemaField("id", np.int64, ())]), lambda _: {"id": np.int64(1)})
+    with pytest.raises(ValueError, match=r"endless.*Pass rows_capacity"):
+        InMemBatchedDataLoader(mock)
+    assert ids_of(InMemBatchedDataLoader(mock, 2, rows_capacity=5)) == [1] * 5
+
+
 def test_resumes_at_every_batch(url):
     loader = opened(url, seed=None)
     states, batches = [loader.state_dict()], []
@@ -85,7 +103,7 @@ def test_resumes_at_every_batch(url):
     for done, state in enumerate(states):
         loader = opened(url, seed=None)
         loader.load_state_dict(json.loads(json.dumps(state)))
-        assert len(loader) == len(batches) - done
+        assert (len(loader), loader.batches_left) == (len(batches), len(batches) - done)
         if done < len(batches) - 1:
             next(iter(loader))
         assert ids_of(loader) == ids_of(batches[done:])

@@ -114,7 +114,7 @@ def test_resumes_at_every_batch(url, loader_of, capacity):
     for done, state in enumerate(states):
         with opened() as loader:
             loader.load_state_dict(json.loads(json.dumps(state)))
-            assert len(loader) == len(batches) - done
+            assert (len(loader), loader.batches_left) == (len(batches), len(batches) - done)
             if done < len(batches) - 1:
                 next(iter(loader))
             assert ids_of(iter(loader)) == ids_of(batches[done:])
@@ -144,7 +144,7 @@ def test_a_state_of_another_shuffle_is_refused(url):
 
 @each_loader
 def test_ngrams(url, loader_of):
-    ngram = NGram({-1: ["id"], 1: ["id", "x"]}, 1, "id")
+    ngram = NGram({-1: ["id"], 1: ["id", "x"]}, 1, "id", span_row_groups=False)
     with loader_of(make_reader(url, ngram, shuffle_row_groups=False), 100) as loader:
         (batch,) = loader
     assert {step: list(row) for step, row in batch.items()} == {-1: ["id"], 0: [], 1: ["id", "x"]}

@@ -1,12 +1,9 @@
-import copy
-from collections import Counter
 from itertools import islice
 
 import pytest
-from torchdata.stateful_dataloader import StatefulDataLoader
 
 from petastorm_repeat import make_reader, mix
-from petastorm_repeat.pytorch import ReaderDataset, make_parquet_loader
+from petastorm_repeat.pytorch import make_parquet_loader
 from tests.support.datasets import write_ids
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork", "ignore:'set_vital'")
@@ -42,18 +39,17 @@ def test_the_one_call_loader_takes_a_mixture_and_resumes_it_on_other_ranks(urls)
     assert list(map(real, zip(*two, strict=True))) == [real([batch]) for batch in batches]
     assert len(one) == len(two[0]) == 6
     with pytest.raises(ValueError, match="Give the others to its readers"):
-        make_parquet_loader(mixture(urls), 4, shuffle=False)
-    with pytest.raises(ValueError, match="'drop' or 'pad', but have 1 and 'keep'"):
-        make_parquet_loader(mixture(urls, cur_shard=0, shard_count=2), 4)
+        make_parquet_loader(mixture(urls), 4, seed=1)
+    uneven = [make_parquet_loader(mixture(urls, cur_shard=n, shard_count=2), 5) for n in range(2)]
+    assert [[len(batch["key"]) for batch in loader] for loader in uneven] == [[5, 5, 1], [5, 4, 1]]
+    with pytest.raises(ValueError, match="with drop_last shard_remainder='drop', but have 1 and 'keep'"):
+        make_parquet_loader(mixture(urls, cur_shard=0, shard_count=2), 4, drop_last=True)
+    with pytest.raises(ValueError, match="no batch to split"):
+        make_parquet_loader(mixture(urls, cur_shard=0, shard_count=2), 1)
 
 
-@pytest.mark.slow
-def test_worker_processes_carry_new_weights_into_later_epochs(urls):
-    old, new = (StatefulDataLoader(ReaderDataset(mixture(urls, w), 4), None, num_workers=2) for w in (1, 6))
-    seen = keys_of(old) + keys_of(islice(old, 3))
-    new.load_state_dict(copy.deepcopy(old.state_dict()))
-    seen += keys_of(new)
-    later = keys_of(new) + keys_of(new)
-    assert Counter(key[0] for key in later) == {"a": 36, "b": 6}
-    common = [key for key in seen + later if key[0] == "a"]
-    assert len(set(common)) == len(common) == 11 + 11 + 36
+def test_a_mixture_of_unshuffled_readers_is_not_passed_off_as_shuffled(urls):
+    readers = {"only": make_reader(urls["b"])}
+    with pytest.raises(ValueError, match=r"\['only'\] keep them in the order of storage"):
+        make_parquet_loader(mix(readers, {"only": 1}), 4)
+    assert len(list(make_parquet_loader(mix(readers, {"only": 1}), 100, shuffle=False))) == 1

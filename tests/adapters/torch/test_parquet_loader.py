@@ -173,6 +173,14 @@ def test_what_does_not_fit_is_refused(url, options, message):
         make_parquet_loader(url, 10, **options)
 
 
+@pytest.mark.parametrize(
+    ("name", "remedy"), [("num_workers", "workers_count"), ("sheed", "those of make_reader")]
+)
+def test_an_unknown_argument_is_told_what_to_use(url, name, remedy):
+    with pytest.raises(TypeError, match=f"make_parquet_loader has no argument '{name}'.*{remedy}"):
+        make_parquet_loader(url, 10, **{name: 4})
+
+
 def test_a_collate_fn_runs_in_several_threads_at_once(tmp_path, monkeypatch):
     monkeypatch.setattr("petastorm_repeat._opening.usable_cores", lambda: 2)
     both = threading.Barrier(2, timeout=30)

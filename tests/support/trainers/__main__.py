@@ -16,7 +16,8 @@ import traceback
 import warnings
 from pathlib import Path
 
-from tests.support.trainers.run import SAVED, Run
+from petastorm_repeat.errors import PetastormWarning
+from tests.support.trainers.run import SAVED, SAVED_IN_PAIRS, Run
 
 module, url, root = importlib.import_module(f"{__package__}.{sys.argv[1]}"), sys.argv[2], Path(sys.argv[3])
 
@@ -34,7 +35,7 @@ def work(rank, ranks, port, runs):
                 result = {"steps": module.TRAINERS[trainer](Run(url, folder, rank, ranks, checkpoint))}
             except Exception:
                 result = {"error": traceback.format_exc()}
-        result["warnings"] = [str(each.message) for each in caught]
+        result["warnings"] = [str(each.message) for each in caught if each.category is PetastormWarning]
         (folder / f"{rank}.json").write_text(json.dumps(result))
 
 
@@ -60,7 +61,7 @@ def resumed(before, after):
     return [
         (trainer, f"{before}-{name}-{after}", checkpoint)
         for trainer in module.TRAINERS
-        for name in SAVED
+        for name in SAVED | SAVED_IN_PAIRS
         if (before, after) in getattr(module, "MOVES", {}).get(trainer, [(before, after)])
         and (checkpoint := root / trainer / str(before) / name).exists()
     ]

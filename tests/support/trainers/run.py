@@ -5,15 +5,21 @@ A run with no `checkpoint` saves one under each of the names in SAVED that its t
 """
 
 from functools import partial
+from itertools import combinations
 from pathlib import Path
 from typing import NamedTuple
 
 from petastorm_repeat import TransformSpec, make_reader
 
-# The last step has one row, so that a second rank has nothing but padding there.
+# The last step has one row, so a second rank must keep one of its own back for it.
 ROWS, GLOBAL_BATCH, EPOCHS = 49, 12, 3
 STEPS = 5
 SAVED = {"first": STEPS + 1, "middle": STEPS + 3, "last": 2 * STEPS, "end": 2 * STEPS}  # by the steps done
+# Trainers run with each pair of these too, and then save after batches that end an accumulation.
+PAIRS = [
+    " and ".join(pair) for pair in combinations(["accumulating", "limited", "scheduled", "evaluating"], 2)
+]
+SAVED_IN_PAIRS = {"second": 2, "seventh": 7}
 
 
 class Run(NamedTuple):
@@ -22,6 +28,7 @@ class Run(NamedTuple):
     rank: int
     ranks: int
     checkpoint: Path | None
+    saved: dict = SAVED
 
     @property
     def batch_size(self):
@@ -37,11 +44,11 @@ class Run(NamedTuple):
 
     def saves(self, steps):
         """Where to save after that many steps, before the loop has seen the epoch's end. None if nowhere."""
-        names = [name for name, done in SAVED.items() if done == steps and name != "end"]
+        names = [name for name, done in self.saved.items() if done == steps and name != "end"]
         return self.folder / names[0] if names and not self.checkpoint else None
 
     def saves_after(self, epoch):
-        return self.folder / "end" if epoch == 1 and not self.checkpoint else None
+        return self.folder / "end" if epoch == 1 and "end" in self.saved and not self.checkpoint else None
 
 
 def real_ids(batch):
