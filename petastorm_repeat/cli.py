@@ -231,7 +231,8 @@ _READER_OPTIONS: dict[str, dict[str, Any]] = {
     "filters": {"type": _json, "help": 'JSON, such as [["year", ">=", 2020]]'},
     "storage_options": {"type": _json, "help": "JSON, for the file system"},
     "table_version": {"type": _version, "help": "a Delta version, an Iceberg snapshot id, or an ISO time"},
-    "split": {"help": "one split of a folder in Hugging Face's layout"},
+    "split": {"help": "one split of a folder in Hugging Face's layout, or all"},
+    "subset": {"help": "one configuration of such a folder"},
 }
 _PROFILE_OPTIONS: dict[str, dict[str, Any]] = {
     "ragged_fields": {
@@ -239,8 +240,9 @@ _PROFILE_OPTIONS: dict[str, dict[str, Any]] = {
         "help": "a column whose lists differ in length; repeat for several",
     },
     "decode_images": {"type": _json, "help": 'JSON, such as {"image": [224, 224]}'},
+    "max_image_pixels": {"type": int, "help": "the most pixels that an image may have"},
 }
-_OPENING_OPTIONS = ("storage_options", "table_version", "split")
+_OPENING_OPTIONS = ("storage_options", "table_version", "split", "subset")
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -41,6 +41,8 @@ def make_spark_converter(
     dtype: Literal["float32", "float64"] | None = "float32",
     *,
     parent_cache_dir_url: str | None = None,
+    split: str | None = None,
+    subset: str | None = None,
 ) -> SparkDatasetConverter:
     """Save a DataFrame under the session's `PARENT_CACHE_DIR_URL_CONF` setting, and return its converter.
 
@@ -54,6 +56,8 @@ def make_spark_converter(
         compression_codec: None, 'uncompressed', 'snappy', 'gzip', 'deflate', 'lz4' or 'zstd'.
         dtype: 'float32' or 'float64', for floats, arrays of floats and ML vectors; None keeps their types.
         parent_cache_dir_url: Is used in place of the setting, which some sessions do not take.
+        split: For a folder in Hugging Face's layout, as for `make_reader`.
+        subset: For such a folder too.
 
     Raises:
         ValueError: The setting is not a URL, or `df`, the size or `dtype` is not valid.
@@ -63,12 +67,17 @@ def make_spark_converter(
     codec = spark_codec(compression_codec)
     one_of("dtype", dtype, ("float32", "float64", None))
     if isinstance(df, str | os.PathLike):
-        return _converter_in_place(cache_folders.normalize_url(os.fspath(df)))
+        return _converter_in_place(cache_folders.normalize_url(os.fspath(df)), split, subset)
     if is_table_object(df):
-        return _converter_in_place(df)
+        return _converter_in_place(df, split, subset)
     if not hasattr(df, "sameSemantics"):
         raise ValueError(
             f"df must be a Spark DataFrame or a Parquet folder's URL, or a table, but got a {type(df)}."
+        )
+    if split is not None or subset is not None:
+        raise ValueError(
+            f"A DataFrame has no splits or subsets, but got split={split!r} and subset={subset!r}. Choose "
+            "rows with its filter method."
         )
     saved = save_once(df, parent_cache_dir_url, group_bytes, codec, dtype)
     return SparkDatasetConverter(*saved, _owns_files=True)
@@ -294,8 +303,8 @@ class TorchDatasetContextManager(_ReaderContext):
         )
 
 
-def _converter_in_place(url: Any) -> SparkDatasetConverter:
-    listing = open_dataset(url)
+def _converter_in_place(url: Any, split: str | None, subset: str | None) -> SparkDatasetConverter:
+    listing = open_dataset(url, split=split, subset=subset)
     rows = int(load_manifest(listing).group_rows.sum())
     if isinstance(listing, Snapshot):
         return SparkDatasetConverter(str(listing.paths), [listing.origin], rows)

@@ -10,11 +10,10 @@ from fnmatch import fnmatchcase
 
 import pyarrow.fs as pafs
 
-from petastorm_repeat._checks import warn_caller
 from petastorm_repeat._sources.parquet.access import Store
 from petastorm_repeat._sources.parquet.commits import MARKER, SINK_LOG, uncommitted
 from petastorm_repeat._sources.parquet.fsspec_stores import is_hidden_folder, relative_to
-from petastorm_repeat._sources.parquet.hugging_face import files_of_split
+from petastorm_repeat._sources.parquet.hugging_face import HubPart, keep_part
 from petastorm_repeat._sources.parquet.side_files import side_files
 from petastorm_repeat._sources.parquet.table_formats import (
     above_partitions,
@@ -27,6 +26,10 @@ from petastorm_repeat.errors import DataReadError
 __all__ = ["Found", "discover", "files_in", "relative_to"]
 
 _WILDCARD = re.compile(r"[*?\[]")
+# Named or placed as writers do with rows, unlike a labels.csv beside the data.
+_ROWS_AS_TEXT = re.compile(
+    r"/(part-|[^/]*-\d{5}-of-\d{5})[^/]*\.([ct]sv|jsonl?)$|=[^/]*/[^/]*\.([ct]sv|jsonl)$", re.IGNORECASE
+)
 
 
 @dataclass
@@ -38,8 +41,11 @@ class Found:
     entries: Sequence[pafs.FileInfo] = ()  # all that was listed, hidden files too
 
 
-def discover(store: Store, paths: Sequence[str], split: str | None = None) -> list[Found]:
-    """One result for each path. A lone folder, the usual case, costs one listing and no other request."""
+def discover(store: Store, paths: Sequence[str], part: HubPart | None = None) -> list[Found]:
+    """One result for each path. A lone folder, the usual case, costs one listing and no other request.
+
+    Only a reader gives a `part`. Tools that look after a folder get all of its Parquet files.
+    """
     store.forget_listings()
     infos = store.infos(paths) if len(paths) > 1 else [None]
     found = [
@@ -48,11 +54,16 @@ def discover(store: Store, paths: Sequence[str], split: str | None = None) -> li
     ]
     folders = [each.folder for each in found if each.folder is not None]
     _refuse_enclosing_tables(store, folders)
-    if split is not None:
-        _keep_split(found, split)
-    _leave_out_strays(
+    if part is not None:
+        keep_part(store, found, part)
+    others = _leave_out_strays(
         store, [each for each in found if each.folder is not None], _records_above(store, folders)
     )
+    if part is not None and (tables := list(filter(_ROWS_AS_TEXT.search, others))):
+        raise DataReadError(
+            f"{tables[0]} looks like a part of the dataset, but is not Parquet. Convert it. Or, to "
+            "leave such files out, start their names with '_', or pass a glob such as 'folder/**/*.parquet'."
+        )
     return found
 
 
@@ -64,17 +75,6 @@ def files_in(store: Store, folder: str) -> Found | None:
         return None
     _refuse_enclosing_tables(store, [folder])
     return _sort_out(folder, entries)
-
-
-def _keep_split(found: Sequence[Found], split: str) -> None:
-    names = {
-        file.path: file.base_name if each.folder is None else relative_to(each.folder, file.path)
-        for each in found
-        for file in each.data
-    }
-    chosen = files_of_split(list(names.values()), split)
-    for each in found:
-        each.data = [file for file in each.data if names[file.path] in chosen]
 
 
 def _refuse_enclosing_tables(store: Store, folders: Sequence[str]) -> None:
@@ -95,30 +95,17 @@ def _records_above(store: Store, folders: Sequence[str]) -> list[pafs.FileInfo]:
     return [record for record in records if record.type != pafs.FileType.NotFound]
 
 
-def _leave_out_strays(store: Store, found: Sequence[Found], records: Sequence[pafs.FileInfo]) -> None:
+def _leave_out_strays(store: Store, found: Sequence[Found], records: Sequence[pafs.FileInfo]) -> list[str]:
+    """Drops what was never committed, as Spark does, and what is not Parquet. Returns the latter."""
     data = [file for each in found for file in each.data]
     disowned = uncommitted(store, [*records, *(entry for each in found for entry in each.entries)], data)
     others = side_files(store, data)
     if len(others) == sum(file.size != 0 for file in data):
         others = []  # They are beside nothing, so the error for a file that is not Parquet says more.
-    disowned = sorted(set(disowned).difference(others))
-    if disowned:
-        warn_caller(
-            f"Skipped files that Spark or Databricks has not committed, or has replaced: {_some(disowned)}. "
-            "Delete them when no job is writing there. To read them anyway, pass a list of the files."
-        )
-    if others:
-        warn_caller(
-            f"Skipped files that are not Parquet: {_some(others)}. To avoid this warning, start their names "
-            "with '_', or pass a glob such as 'folder/**/*.parquet'."
-        )
     skipped = {*disowned, *others}
     for each in found:
         each.data = [file for file in each.data if file.path not in skipped]
-
-
-def _some(paths: Sequence[str]) -> str:
-    return ", ".join(paths[:3]) + (f" and {len(paths) - 3} more" if len(paths) > 3 else "")
+    return others
 
 
 def _discover_one(store: Store, path: str) -> Found:

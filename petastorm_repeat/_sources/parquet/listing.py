@@ -171,7 +171,7 @@ def list_dataset(
     found_filesystem, paths = resolve_all(urls, filesystem=filesystem, storage_options=storage_options)
     store = Store(found_filesystem)
     try:
-        found = discover(store, paths, part and part.split)
+        found = discover(store, paths, part)
     except OSError as error:
         if isinstance(error, FileNotFoundError | DataReadError):
             raise
@@ -188,7 +188,7 @@ def list_dataset(
     parts = [_list_part(store, each, path, folder) for each, path in zip(found, paths, strict=True)]
     if len(parts) == 1 and parts[0].files:
         return parts[0]
-    files = tuple(file for part in parts for file in part.files)
+    files = _without_overlaps(parts, store.is_local)
     if not files:
         raise FileNotFoundError(
             f"There are no data files in {', '.join(paths[:3])}. Zero-byte files and names that start with "
@@ -198,13 +198,25 @@ def list_dataset(
     return Listing(store, None, paths, files, _shared_schema(parts), {})
 
 
+def _without_overlaps(parts: Sequence[Listing], is_local: bool) -> tuple[DataFile, ...]:
+    """A file belongs to the first location that covers it. Only that very location can list it again."""
+    real_folder = cache(os.path.realpath if is_local else lambda folder: folder.lstrip("/"))
+    owners: dict[tuple[str, str], Any] = {}
+
+    def is_owned(file: DataFile, part: Listing) -> bool:
+        folder, name = posixpath.split(file.path)
+        return owners.setdefault((real_folder(folder), name), part.paths) == part.paths
+
+    return tuple(file for part in parts for file in part.files if is_owned(file, part))
+
+
 def _warn_of_repeats(files: Sequence[DataFile], is_local: bool) -> None:
     counts = Counter(os.path.realpath(file.path) if is_local else file.path.lstrip("/") for file in files)
     if repeated := [path for path, count in counts.items() if count > 1]:
         others = f", as are {len(repeated) - 1} other files" if len(repeated) > 1 else ""
         warn_caller(
             f"{repeated[0]} is listed {counts[repeated[0]]} times{others}, so its rows repeat in each epoch. "
-            "Name each file once: by itself, by its folder or by a glob."
+            "If you do not mean that, name it once."
         )
 
 

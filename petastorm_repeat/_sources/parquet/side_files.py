@@ -20,9 +20,13 @@ _SIDE_NAME = re.compile(
 _MAGIC = (b"PAR1", b"PARE")
 
 
+def has_side_name(name: str) -> bool:
+    return _SIDE_NAME.fullmatch(name) is not None
+
+
 def side_files(store: Store, files: Sequence[pafs.FileInfo]) -> list[str]:
     """Only a file with such a name is opened. It counts as data if either end of it is Parquet's."""
-    named = [file for file in files if file.size and _SIDE_NAME.fullmatch(file.base_name)]
+    named = [file for file in files if file.size and has_side_name(file.base_name)]
     verdicts = in_parallel(lambda file: _has_parquet_end(store, file), named, store.threads)
     return [file.path for file, is_parquet in zip(named, verdicts, strict=True) if not is_parquet]
 

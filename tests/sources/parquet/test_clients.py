@@ -140,10 +140,7 @@ def test_writers_records_are_found(store):
     store.put("t/k=2/b.parquet", parquet({"id": [3]}))
     store.put("t/_spark_metadata/0", b'v1\n{"path": "/t/k=1/a.parquet"}\n{"path": "/t/k=2/a.parquet"}')
     for location, ids in [("t", [1, 2]), ("t/k=*", [1, 2]), ("t/k=2", [2])]:
-        with pytest.warns(UserWarning, match="Skipped") as warned:
-            assert ids_in(f"{store.url}/{location}", **store.options) == ids
-        said = [str(warning.message) for warning in warned if "Skipped" in str(warning.message)]
-        assert [text.count("README") for text in said] == ([0, 1] if location == "t" else [0])
+        assert ids_in(f"{store.url}/{location}", **store.options) == ids
     store.put("t/INCOMPLETE-WRITE.txt", b"some words")
     with pytest.raises(DataReadError, match="under way or was killed"):
         list_dataset(f"{store.url}/t/k=2", **store.options)
@@ -201,7 +198,10 @@ def test_spellings_of_an_azure_container(store, root, monkeypatch):
 def test_a_split_of_a_repository_on_the_hub(store):
     for number, name in enumerate(["train-00000-of-00002", "train-00001-of-00002", "test-00000-of-00001"]):
         store.put(f"data/{name}.parquet", parquet({"id": [number]}))
-    store.put("README.md", b"A card.")
+    store.put("fr/train-00000-of-00001.parquet", parquet({"id": [3]}))
+    store.put("README.md", b"---\nconfigs:\n- config_name: default\n- {config_name: fr, data_dir: fr}\n---\n")
+    with make_reader(store.url, subset="fr", **store.options) as reader:
+        assert [row.id for row in reader] == [3]
     with make_reader(store.url, split="train", **store.options) as reader:
         assert sorted(row.id for row in reader) == [0, 1]
     assert not any("/resolve/main/data/test" in request for request in store.take_traffic()[0])

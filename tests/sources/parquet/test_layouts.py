@@ -207,7 +207,10 @@ def test_a_file_may_have_both_spellings(tmp_path):
 def test_a_file_that_is_listed_twice(tmp_path):
     path = write(tmp_path / "data" / "f", {"id": [0]})
     (tmp_path / "link").symlink_to(path)
-    for other in (path, path.parent, f"{path.parent}/*", tmp_path / "link"):
+    (tmp_path / "latest").symlink_to(path.parent)
+    for other in (path.parent, f"{path.parent}/*", tmp_path / "latest"):
+        assert values_in([path, other]) == values_in([other, path]) == {"id": [0]}
+    for other in (path, tmp_path / "link"):
         with pytest.warns(UserWarning, match="data/f is listed 2 times"):
             assert values_in([path, other]) == {"id": [0, 0]}
 

@@ -53,6 +53,7 @@ def test_files_are_numbered_by_their_path_as_text(tmp_path):
     assert ids_in(tmp_path) == list(range(6))
 
 
+@pytest.mark.filterwarnings("ignore:.* is listed 2 times")
 def test_a_list_keeps_its_order_its_repeats_and_its_partitions(tmp_path):
     a, b, _ = lay_out(tmp_path, "y=1/m=1/a", "y=1/m=2/a", "y=2/m=1/a")
     assert table_of([b, a, b]).to_pydict() == {"y": [1, 1, 1], "m": [2, 1, 2], "id": [1, 0, 1]}

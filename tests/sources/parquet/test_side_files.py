@@ -15,26 +15,22 @@ from petastorm_repeat.unischema import Unischema, UnischemaField
 from tests.support.datasets import ids_of
 from tests.support.stores import ids_in, write
 
-pytestmark = [pytest.mark.both, pytest.mark.filterwarnings("error:Skipped")]
+pytestmark = [pytest.mark.both, pytest.mark.filterwarnings("error::UserWarning")]
 
 
-def test_side_files_are_skipped_with_one_warning_and_no_data_file_is_opened(tmp_path, monkeypatch):
+def test_side_files_are_skipped_and_no_data_file_is_opened(tmp_path, monkeypatch):
     write(tmp_path / "a.parquet", {"id": [0]})
     write(tmp_path / "k=1" / "000000_0", {"id": [1]})
-    names = ["LICENSE", "README.md", "dataset_info.json", "k=1/plot.PNG"]
+    names = ["LICENSE", "README.md", "dataset_info.json", "labels.csv", "k=1/plot.PNG"]
     for name in names:
         (tmp_path / name).write_text("{}" if "json" in name else "some words")
-    with pytest.warns(UserWarning, match=r"LICENSE, .*README.md, .*info.json and 1 more.*glob") as warned:
-        reader = make_batch_reader(tmp_path)
-    with reader:
+    with make_batch_reader(tmp_path) as reader:
         assert sorted(ids_of(reader)) == [0, 1]
-    assert [warning.filename for warning in warned] == [__file__]
     assert ids_in(f"{tmp_path}/*.parquet") == [0]
 
     opened, read = set(), Store.read
     monkeypatch.setattr(Store, "read", lambda self, path, *span: opened.add(path) or read(self, path, *span))
-    with pytest.warns(UserWarning, match="not Parquet"):
-        list_dataset(tmp_path)
+    list_dataset(tmp_path)
     assert opened == {str(tmp_path / name) for name in names}
 
 
@@ -57,6 +53,16 @@ def test_a_file_that_is_named_or_stands_alone_is_no_side_file(tmp_path):
         ids_in([write(tmp_path / "a", {"id": [0]}), table])
 
 
+@pytest.mark.parametrize("name", ["part-00001.json", "k=2/rows.CSV", "b-00001-of-00002.jsonl"])
+def test_rows_in_another_format_are_not_passed_over(tmp_path, name):
+    write(tmp_path / "a.parquet", {"id": [0]})
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text("id\n1\n")
+    with pytest.raises(DataReadError, match=f"{name} looks like a part of the dataset.*glob"):
+        make_batch_reader(tmp_path)
+    assert ids_of(make_batch_reader(f"{tmp_path}/*.parquet")) == [0]
+
+
 def log_batch(folder, batch, *names, action="add"):
     records = [json.dumps({"path": f"s3a://elsewhere/{quote(name)}", "action": action}) for name in names]
     (folder / "_spark_metadata").mkdir(exist_ok=True)
@@ -72,8 +78,7 @@ def test_only_what_a_streaming_sink_has_logged_is_read(tmp_path):
     log_batch(sink, "11", "k=c/2", action="delete")
     log_batch(sink, ".12.tmp", "k=a%20b/1")
     for url, ids in [(sink, [0, 3]), (tmp_path, [0, 3]), (sink / "k=c", [3]), (f"{sink}/k=*", [0, 3])]:
-        with pytest.warns(UserWarning, match="has not committed.*k=c/0"):
-            assert ids_in(url) == ids
+        assert ids_in(url) == ids
     assert ids_in(files) == [0, 1, 2, 3, 4]
     with pytest.raises(FileExistsError, match="Spark stream"):
         write_dataset(sink, Unischema("S", [UnischemaField("id", np.int64, ())]), [], overwrite=True)
@@ -101,8 +106,7 @@ def test_a_real_streaming_sink(spark, tmp_path):
     assert sorted(ids_in(sink)) == [0, 1, 2]
     for part in list(sink.rglob("part-*")):
         shutil.copy(part, part.with_name(f"again-{part.name}"))
-    with pytest.warns(UserWarning, match="has not committed"):
-        assert sorted(ids_in(sink)) == [0, 1, 2]
+    assert sorted(ids_in(sink)) == [0, 1, 2]
 
 
 def test_only_what_databricks_has_committed_is_read(tmp_path):
@@ -116,8 +120,7 @@ def test_only_what_databricks_has_committed_is_read(tmp_path):
     (folder / "_committed_9").write_text(json.dumps({"added": [names[1]], "removed": []}))
     (folder / "_committed_10").write_text(json.dumps({"added": [names[2]], "removed": [names[1]]}))
     for url in (tmp_path, folder, f"{folder}/*.parquet"):
-        with pytest.warns(UserWarning, match="has not committed.*tid-9.*tid-10.*tid-11"):
-            assert ids_in(url) == [0, 2]
+        assert ids_in(url) == [0, 2]
     (folder / "_committed_10").write_text('{"added": [')
     with pytest.raises(DataReadError, match="_committed_10 is damaged"):
         ids_in(tmp_path)
