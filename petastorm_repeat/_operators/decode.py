@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from petastorm_repeat._columns import Block, decode_column, decoded_row_bytes
+from petastorm_repeat._columns.image_files import check_image_sizes
 from petastorm_repeat._meter import Timing
 from petastorm_repeat._operators.base import BlockOperator, CheckRunning
 from petastorm_repeat._operators.fields import Fields
@@ -18,7 +19,13 @@ class Decode(BlockOperator):
     fields: Fields
 
     def __call__(self, block: Block, check_running: CheckRunning) -> Block:
-        return _decoded(block, (f for f in self.fields.selected if f.name in self.fields.schema.fields))
+        fields = [field for field in self.fields.selected if field.name in self.fields.schema.fields]
+        return _decoded(self._checked(block, fields), fields)
+
+    def _checked(self, block: Block, fields: Iterable[UnischemaField]) -> Block:
+        for field in fields:
+            check_image_sizes(block.columns[field.name], field, self.fields.max_image_pixels)
+        return block
 
     @property
     def knows_row_bytes(self) -> bool:

@@ -89,7 +89,8 @@ def plan_fields(stored: Unischema | None, arrow_schema: pa.Schema, options: Read
     known = known_fields(stored, arrow_schema, options.decode_codecs)
     check_names("decode_images", options.decode_images, arrow_schema.names)
     known |= {
-        name: image_field(arrow_schema.field(name), size) for name, size in options.decode_images.items()
+        name: image_field(arrow_schema.field(name), size, options.max_image_pixels)
+        for name, size in options.decode_images.items()
     }
     added = _added_fields(options, known)
     whole = Unischema("inferred_schema" if stored is None else stored._name, [*known.values(), *added])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,7 @@ import pyarrow as pa
 
 from petastorm_repeat._columns import Block, as_returned, from_cells, from_frame, to_cells, to_frame
 from petastorm_repeat._columns.batch_formats import from_arrays, from_table, to_arrays, to_table
-from petastorm_repeat._columns.block import each_row
+from petastorm_repeat._columns.block import each_row, object_column
 from petastorm_repeat._operators.base import CheckRunning
 from petastorm_repeat._operators.decode import Decode, decoded
 from petastorm_repeat._operators.fields import PASS_KEY, STORED_ROW
@@ -72,14 +73,14 @@ class RowTransform(_Transform):
     def __call__(self, block: Block, check_running: CheckRunning) -> Block:
         selected = self.fields.selected
         generators, names = _generators(block), [field.name for field in selected]
-        block = decoded(block, selected)
+        block = decoded(self._checked(block, selected), selected)
 
         def transform(values: tuple[Any, ...]) -> Mapping[str, Any]:
             check_running()
             return self._transform(dict(zip(names, values, strict=True)), *next(generators))
 
         rows = each_row(transform, zip(*(to_cells(block.columns[f.name], f) for f in selected), strict=True))
-        cells = {name: [row[name] for row in rows] for name in self.fields.schema.fields}
+        cells = {name: _without_pil([row[name] for row in rows]) for name in self.fields.schema.fields}
         columns = {name: from_cells(values, self._returned(name, values)) for name, values in cells.items()}
         return Block(columns, block.num_rows)
 
@@ -106,13 +107,17 @@ class BatchTransform(_Transform):
     def __call__(self, block: Block, check_running: CheckRunning) -> Block:
         formats = {"pandas": self._on_frame, "arrow": self._on_table, "numpy": self._on_arrays}
         transform = formats[getattr(self.spec, "batch_format", "pandas")]  # Petastorm's own specs have none.
-        return transform(decoded(block, self.fields.selected), next(_generators(block)))
+        selected = self.fields.selected
+        return transform(decoded(self._checked(block, selected), selected), next(_generators(block)))
 
     def _on_frame(self, block: Block, rng: tuple[np.random.Generator, ...]) -> Block:
         frame = self.function(to_frame(block, self.fields.selected), *rng)
         if not hasattr(frame, "columns"):
             raise _wrong_result("a DataFrame", frame)
         self._check_names(frame.columns, ValueError)
+        for name in self.fields.schema.fields:
+            if (arrays := _without_pil(cells := frame[name])) is not cells:
+                frame = frame.assign(**{name: object_column(arrays)})
         return from_frame(frame, [self._returned(name, frame[name]) for name in self.fields.schema.fields])
 
     def _on_table(self, block: Block, rng: tuple[np.random.Generator, ...]) -> Block:
@@ -132,7 +137,19 @@ class BatchTransform(_Transform):
         if not isinstance(arrays, Mapping):
             raise _wrong_result("a dict of arrays, since batch_format is 'numpy'", arrays)
         self._check_names(arrays, ValueError)
+        arrays = {name: _without_pil(cells) for name, cells in arrays.items()}
         return from_arrays(arrays, list(self.fields.schema.fields.values()))
+
+
+def _without_pil(cells: Any) -> Any:
+    """The cells with each of Pillow's images as an array; the very same object if there is none."""
+    pillow = sys.modules.get("PIL.Image")
+    is_column = getattr(cells, "dtype", None) is np.dtype(object) and cells.ndim == 1
+    holds_objects = is_column or isinstance(cells, list | tuple)
+    image: Any = getattr(pillow, "Image", ())
+    if not (image and holds_objects and any(issubclass(kind, image) for kind in set(map(type, cells)))):
+        return cells
+    return [np.array(cell) if isinstance(cell, image) else cell for cell in cells]
 
 
 def _wrong_result(wanted: str, result: object) -> TypeError:
