@@ -20,6 +20,7 @@ from petastorm_repeat._operators.predicates.value_set import ValueSet, domain_of
 from petastorm_repeat._schema.codecs import ScalarCodec
 from petastorm_repeat._schema.unischema import UnischemaField
 from petastorm_repeat._sources.parquet.file_bytes import DataFile
+from petastorm_repeat._sources.parquet.folder_forms import check_form
 from petastorm_repeat._sources.parquet.listing import Listing
 from petastorm_repeat._sources.parquet.manifest import Manifest
 from petastorm_repeat._sources.parquet.partitions import PARTITION_MARK
@@ -39,6 +40,7 @@ class Filters:
         )
         self._types: dict[str, pa.DataType] = {}
         self._pruner = _Pruner()
+        self._has_checked_forms = False
 
     def check(self, arrow_schema: pa.Schema) -> None:
         """Refuse what does not fit the dataset's columns. From then on, `mask` compares in their types."""
@@ -57,6 +59,9 @@ class Filters:
 
     def keeps_file(self, listing: Listing, file: DataFile) -> bool:
         """False if the file's folders, or a table's log, show that none of its rows passes."""
+        if not self._has_checked_forms:
+            _check_forms(self._test, listing)
+            self._has_checked_forms = True
         return logic.verdict(self._test, lambda leaf: self._pruner.by_log(leaf, listing, file)) is not False
 
     def verdict(self, manifest: Manifest, group: int) -> bool | None:
@@ -163,6 +168,14 @@ def _passes(leaf: Condition | Computed, table: pa.Table) -> np.ndarray:
 def _check(condition: Condition, arrow_schema: pa.Schema) -> None:
     field = arrow_schema.field(condition.column)
     condition.check(field.type, is_partition=PARTITION_MARK in (field.metadata or {}))
+
+
+def _check_forms(test: Any, listing: Listing) -> None:
+    texts = {each.name for each in listing.partition_schema if domain_of_type(each.type) == "text"}
+    for leaf in logic.leaves(test):
+        if isinstance(leaf, Condition) and leaf.column in texts and "text" in leaf.values.by_domain:
+            values = {listing.partition_scalar(file, leaf.column).as_py() for file in listing.files}
+            check_form(leaf, values - {None})
 
 
 def _seen_as_stored(
