@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import posixpath
-import re
 import threading
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from urllib.parse import unquote
 
 from petastorm_repeat._spark import cache_folders
 from petastorm_repeat._spark.frames import with_float_type
+from petastorm_repeat._spark.inputs import inputs_of
 from petastorm_repeat._spark.settings import parquet_options, setting
 
 if TYPE_CHECKING:
@@ -106,8 +106,8 @@ def save_once(
 ) -> tuple[str, list[str], int]:
     """The folder that holds the DataFrame, its files and its number of rows."""
     parent = cache_folders.parent_url(parent or setting(df.sparkSession, cache_folders.PARENT_URL_SETTING))
-    # Spark's own comparison of plans ignores column names, and what a folder now holds.
-    key = (parent, group_bytes, codec, dtype, df.schema, _input_versions(df))
+    # Spark's own comparison of plans ignores column names.
+    key = (parent, group_bytes, codec, dtype, df.schema, inputs_of(df))
     with _lock:
         _saved[:] = [entry for entry in _saved if cache_folders.is_live(entry.folder.url)]
         folder = next((entry.folder for entry in _saved if entry.holds(df, key)), None)
@@ -115,20 +115,6 @@ def save_once(
             folder = _save(df, parent, group_bytes, codec, dtype)
             _saved.append(_SavedFrame(df, key, folder))
     return folder.url, list(folder.file_urls), folder.num_rows
-
-
-def _input_versions(df: DataFrame) -> object:
-    """Each input file, with its size and its time. Spark is asked, since it has the credentials."""
-    urls = sorted(df.inputFiles())
-    if not urls:
-        return None
-    patterns = [re.sub(r"[\\*?\[\]{}]", r"\\\g<0>", unquote(url)) for url in urls]
-    try:
-        files = df.sparkSession.read.format("binaryFile").option("recursiveFileLookup", True).load(patterns)
-        return urls, sorted(files.selectExpr("path", "length", "unix_micros(modificationTime)").collect())
-    except Exception as error:
-        cache_folders.logger.info("Saving anew, since the input files cannot be checked: %s", error)
-        return object()  # equal to no other
 
 
 def _save(df: DataFrame, parent: str, group_bytes: int, codec: str, dtype: str | None) -> _Folder:

@@ -46,8 +46,8 @@ def make_spark_converter(
 ) -> SparkDatasetConverter:
     """Save a DataFrame under the session's `PARENT_CACHE_DIR_URL_CONF` setting, and return its converter.
 
-    The same DataFrame with the same arguments is saved only once. The copy is deleted by `delete()`, or
-    when this process exits.
+    A DataFrame that reads only plain files is saved once, as long as they and the arguments stay the same.
+    The copy is deleted by `delete()`, or when this process exits.
 
     Args:
         df: A DataFrame, classic or Spark Connect. Or the URL of a Parquet folder, or a table as for

@@ -150,6 +150,26 @@ def test_an_input_that_is_rewritten_under_its_name_is_saved_anew(session, tmp_pa
 
 
 @slow
+@both
+def test_inputs_that_are_not_plain_files_are_saved_anew(session, tmp_path):
+    database = {"url": f"jdbc:derby:memory:{tmp_path.name};create=true", "table": "t"}
+    session._jvm.System.setProperty("derby.stream.error.file", str(tmp_path / "derby.log"))
+    session.range(0, 2, 1, 1).write.jdbc(**database)
+    table, files = session.read.jdbc(**database), session.read.parquet(write_ids(tmp_path / "files", [9]))
+    inner = write(tmp_path / "inner" / "a.parquet", {"id": [2]})
+    session.read.parquet(str(inner)).createOrReplaceTempView("bound")
+    frames = [table, files.join(table, "id"), files.where("id < (select max(id) from bound)")]
+    assert [ids_in(make_spark_converter(frame)) for frame in frames] == [[0, 1]] * 3
+    session.range(2, 3, 1, 1).write.jdbc(**database, mode="append")
+    write(inner, {"id": [3]})
+    assert [ids_in(make_spark_converter(frame)) for frame in frames] == [[0, 1, 2]] * 3
+    clock = session.range(0, 1, 1, 1).selectExpr("unix_micros(current_timestamp()) as id")
+    assert ids_in(make_spark_converter(clock)) < ids_in(make_spark_converter(clock))
+    joined = files.join(files.groupBy("id").count(), "id").where("id > 2").orderBy("id")
+    assert make_spark_converter(joined).cache_dir_url == make_spark_converter(joined).cache_dir_url
+
+
+@slow
 def test_a_session_that_refuses_settings_as_databricks_serverless_does(spark, tmp_path, monkeypatch):
     def restricted(method):
         def call(self, key, *value):

@@ -29,7 +29,9 @@ def use(spark, folder):
     spark.conf.set(SparkDatasetConverter.PARENT_CACHE_DIR_URL_CONF, (folder / "cache").as_uri())
     frame = spark.createDataFrame([(Vectors.sparse(2, {1: 3}),)], ["v"])
     converter = make_spark_converter(frame)
-    assert (len(converter), make_spark_converter(frame).cache_dir_url) == (1, converter.cache_dir_url)
+    assert len(converter) == 1
+    ranges = [make_spark_converter(spark.range(3)) for _ in range(2)]
+    assert ranges[0].cache_dir_url == ranges[1].cache_dir_url
     assert pq.read_table(converter.cache_dir_url).to_pylist() == [{"v": [0, 3]}]
 
 
