@@ -47,15 +47,24 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+            warnings.showwarning = lambda message, *_, **__: _tell(f"warning: {message}")
             return arguments.run(arguments)
     except KeyboardInterrupt:
         return 130
     except Exception as error:  # Left to Python, the status would be 1, which says "not exact".
-        print(f"petastorm-repeat: error: {error or type(error).__name__}", file=sys.stderr)
+        _tell(f"petastorm-repeat: error: {error or type(error).__name__}")
         if arguments.json:
             print(json.dumps({"error": str(error)}))
         return 2
+
+
+def _as_text(text: str) -> str:
+    """Names come from files, and a terminal would obey the control characters in them."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
+def _tell(message: str) -> None:
+    print(*map(_as_text, message.split("\n")), sep="\n", file=sys.stderr)
 
 
 def _inspect(arguments: argparse.Namespace) -> int:
@@ -71,7 +80,8 @@ def _inspect(arguments: argparse.Namespace) -> int:
     columns = Table("column", "type", "nulls", *["Petastorm field"] * is_petastorm, box=box.MARKDOWN)
     for column in facts["columns"]:
         kind = column["type"] + " (partition)" * column["partition"]
-        columns.add_row(column["name"], kind, f"{column['nulls']:,}", *[column["field"]] * is_petastorm)
+        cells = column["name"], kind, f"{column['nulls']:,}", *[column["field"] or ""] * is_petastorm
+        columns.add_row(*map(_as_text, cells))
     for each in (*sizes.columns, *columns.columns):
         each.overflow = "fold"
     console = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 200)
@@ -79,7 +89,7 @@ def _inspect(arguments: argparse.Namespace) -> int:
         "{rows:,} rows, {files:,} files, {row_groups:,} row groups, {bytes:,} bytes".format(**facts)
     )
     console.print(sizes, columns)
-    if ordered := [column["name"] for column in facts["columns"] if column["sorted"]]:
+    if ordered := [_as_text(column["name"]) for column in facts["columns"] if column["sorted"]]:
         print(
             f"Stored sorted by: {', '.join(ordered)}. If the label depends on that, each batch holds few "
             f"labels, and the model forgets the others. `audit --label` measures that. {REMEDY}"

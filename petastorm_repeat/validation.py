@@ -52,9 +52,11 @@ class EpochValidator:
         key: A field name, several names, or a function from an element to its key or keys. Keys are integers,
             text or bytes; a tuple is one key of several parts.
         expected: A collection of keys, a dataset's URL, a table, or a reader, whose selection, shard,
-            padding, bad rows and dropped final batch are honoured. Of a mixture, each source's share and the
-            turns of its rows are checked. Stored keys are read at once, with plain pyarrow or the table's own
-            library. By default, the first complete epoch. A key that is there twice is expected twice.
+            padding, bad rows and dropped final batch are honoured, as is its loader's `drop_last`. Of a
+            mixture, each source's share and the turns of its rows are checked. Stored keys are read at once,
+            with plain pyarrow or the table's own library. A key that is there twice is expected twice. By
+            default, the first complete epoch, which does not do for large digests of several workers, nor
+            for a trainer's callback on several ranks.
         label: A field name, or a function from an element to its label or labels: classes, numbers or dates.
             Each epoch then has a `label_mixing`.
         keep: "samples" keeps every key. "digest" keeps a fixed amount for each epoch, and names up to about
@@ -111,6 +113,7 @@ class EpochValidator:
         epoch_size = optional_whole_number(
             "epoch_size", epoch_size, minimum=1, remedy="Leave it out if each iteration is one epoch."
         )
+        self._expected = self._expected.batched_by(dataset_or_iterable)
         watch = self._watch(epoch_size)
         tf = sys.modules.get("tensorflow")
         if tf is not None and isinstance(dataset_or_iterable, tf.data.Dataset):
@@ -178,6 +181,7 @@ class EpochValidator:
             allowed,
             self._expected.whole_batches,
             self._recorder.bad_keys,
+            self._expected.ranks,
         )
         return EpochReport(Log(self._key.names, schema, whole, (worker,), keep=self._keep), self._tallier)
 
@@ -264,9 +268,9 @@ class EpochValidator:
             self._expected.find_bad_keys,
         )
 
-    def _watch_all_ranks(self, gather: Callable[[Any], list[Any]] | None) -> Watch:
+    def _watch_all_ranks(self, gather: Callable[[Any], list[Any]] | None, loader: Any = None) -> Watch:
         if gather is not None:
-            self._expected = self._expected.of_all_workers(gather)
+            self._expected = self._expected.of_all_workers(gather).batched_by(loader)
         return self._watch(None)
 
 

@@ -100,7 +100,7 @@ def check_file_size(data: memoryview, max_pixels: int) -> None:
         if data[:2] == JPEG_START or data[:8] == PNG_START:
             header = jpeg_header(data) if data[:2] == JPEG_START else png_header(data)
         else:
-            header = Header(*opened(data).size[::-1], bits=0)
+            header = Header((image := opened(data)).height, image.width, bits=0)
     except ValueError:
         return
     check_size(header, max_pixels)

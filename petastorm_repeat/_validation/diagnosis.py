@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from petastorm_repeat._validation import advice
-from petastorm_repeat._validation.digest import MOST_NAMED
+from petastorm_repeat._validation.digest import MOST_NAMED, Digest
 from petastorm_repeat._validation.log import Log
 from petastorm_repeat._validation.outcome import Faults, Outcome
 
@@ -23,6 +23,8 @@ def verdict(log: Log, epochs: Sequence[Outcome]) -> str:
     complete = [epoch for epoch in epochs if epoch.complete]
     if not complete:
         return "Not exact: there is no complete epoch."
+    if not is_exact(epochs) and all(epoch.ok or epoch.may_overlap for epoch in epochs):
+        return "Not shown to be exact: these digests cannot tell whether the workers' samples overlap."
     if not is_exact(epochs):
         faulty = sum(not epoch.ok for epoch in epochs)
         return f"Not exact: faults in {faulty:,} of {_counted(len(epochs), 'pass', 'passes')}."
@@ -32,6 +34,10 @@ def verdict(log: Log, epochs: Sequence[Outcome]) -> str:
         return "Counted only: one worker's part of a mixture cannot show whose turn it was."
     dropped = max(epoch.lost for epoch in complete)
     allowed = f", but for up to {dropped:,} that may be missing" if dropped else ""
+    if log.expected is None:
+        return (
+            f"Consistent: the first epoch's samples in {_counted(len(complete), 'complete epoch')}{allowed}."
+        )
     each = "no sample repeated" if log.lone_shard else "every sample once"
     each = "every source at its share, and its rows in turn," if log.sources else each
     if bad := max(epoch.bad_count for epoch in complete):
@@ -92,10 +98,27 @@ def _cause(log: Log, epochs: Sequence[Outcome], place: int) -> str | None:
         )
     if repeated and log.expected and log.expected.padded and repeated.total <= len(epoch.passes):
         return "padding rows taken for samples. Keep the field is_padding in the elements that are watched."
-    if repeated and (repeated.column("workers") > 1).any():
+    if (repeated.column("workers") > 1).any() or _has_twins(epoch):
         return (
             "overlapping shards: different workers delivered the same samples. Give each reader its own "
             "cur_shard, or call shard() before any shuffle."
+        )
+    if epoch.may_overlap:
+        return (
+            f"several workers' digests of more than about {MOST_NAMED:,} keys, with no `expected` to compare "
+            "them with. Pass `expected`, or use keep='samples'."
+        )
+    ranks = log.workers[0].ranks
+    # Each rank may have dropped its last batch.
+    if ranks > 1 and wanted and 0 <= ranks * wanted - epoch.count < min(_last_step(epoch), wanted // 2 + 1):
+        return (
+            f"a reader that is not sharded: each of the {ranks} ranks delivered all the samples. Use "
+            "make_parquet_loader, or give each rank's reader its own cur_shard and the shard_count."
+        )
+    if ranks > 1 and repeated and epoch.missing:
+        return (
+            "ranks that do not share one order, as with different seeds or the same cur_shard, or else a "
+            "shuffle after a repeat. Give all ranks the same seed, and each its own shard."
         )
     if repeated and (size := _repeated_epoch_size(log, epoch)):
         return (
@@ -128,9 +151,23 @@ def _cause(log: Log, epochs: Sequence[Outcome], place: int) -> str | None:
     if repeated and repeated.total < (epoch.passes[0].batch_size or 0):
         return (
             "a sampler that fills the last step with repeated rows, as DistributedSampler and accelerate do. "
-            "Use a loader that flags its padding, such as make_parquet_loader."
+            "Use make_parquet_loader, which repeats none."
         )
     return None
+
+
+def _has_twins(epoch: Outcome) -> bool:
+    """Whether two workers' digests hold just the same keys. Samples tell more, by their faults."""
+    digests = [
+        one.keys.digest_in_any_order
+        for one in epoch.passes
+        if isinstance(one.keys, Digest) and one.keys.count
+    ]
+    return len(set(digests)) < len(digests)
+
+
+def _last_step(epoch: Outcome) -> int:
+    return epoch.passes[0].batch_size or 1
 
 
 def _repeated_epoch_size(log: Log, epoch: Outcome) -> int | None:

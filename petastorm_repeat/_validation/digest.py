@@ -8,7 +8,7 @@ in a cell, that key can be read off and taken out of its other cells.
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -60,6 +60,26 @@ class Digest:
                 schemas.add(part.schema)
         return cls(sums, count, order % 2**64, keys.common_schema(schemas) if count else None)
 
+    @classmethod
+    def without_overlap(cls, parts: Sequence[Digest]) -> Digest | None:
+        """Each key as often as any one part has it, in no order. None if a part has too many to read off."""
+        whole, most = cls.joined(parts), dict[int, int]()
+        if sum(bool(part.count) for part in parts) < 2:
+            return whole
+        sums, count = whole.sums, whole.count
+        for part in parts:
+            if (found := _read_off({name: cells.copy() for name, cells in part.sums.items()})) is None:
+                return None
+            for words, times in found:
+                cells, checks = _cells_and_checks(words, len(times))
+                before = np.array([most.get(check, 0) for check in checks.tolist()], np.int64)
+                most.update(zip(checks.tolist(), np.maximum(before, times).tolist(), strict=True))
+                again = np.minimum(before, times).view(np.uint64)
+                values = {_ONES: np.uint64(1), _CHECKS: checks, **words}
+                _scatter(sums, cells, {name: -again * value for name, value in values.items()})
+                count -= int(again.sum())
+        return cls(sums, count, 0, whole.schema)
+
     def table(self) -> pa.Table:
         raise ValueError("A digest does not hold the samples. Make the validator with keep='samples'.")
 
@@ -80,15 +100,22 @@ class Digest:
         zero = np.zeros((ROWS, CELLS), np.uint64)
         names = {_ONES, _CHECKS, *self.sums, *other.sums}
         sums = {name: self.sums.get(name, zero) - other.sums.get(name, zero) for name in names}
-        tables, amounts = [], [np.zeros(0, np.int64)]
-        # Each key that is taken out leaves a cell empty, so there cannot be more keys than cells.
-        while any(cells.any() for cells in sums.values()):
-            words, times = _take_out_lone_keys(sums)
-            if not len(times) or sum(map(len, amounts)) > ROWS * CELLS:
-                return None
-            tables.append(hashing.from_words(words, len(times), schema))
-            amounts.append(times)
-        return keys.join(tables, schema), np.concatenate(amounts)
+        if (found := _read_off(sums)) is None:
+            return None
+        tables = [hashing.from_words(words, len(times), schema) for words, times in found]
+        return keys.join(tables, schema), np.concatenate([np.zeros(0, np.int64), *(n for _, n in found)])
+
+
+def _read_off(sums: _Sums) -> list[tuple[hashing.Words, np.ndarray]] | None:
+    """Empties the table, and gives its keys with their numbers. None if there are too many."""
+    found: list[tuple[hashing.Words, np.ndarray]] = []
+    # Each key that is taken out leaves a cell empty, so there cannot be more keys than cells.
+    while any(cells.any() for cells in sums.values()):
+        words, times = _take_out_lone_keys(sums)
+        if not len(times) or sum(len(each) for _, each in found) > ROWS * CELLS:
+            return None
+        found.append((words, times))
+    return found
 
 
 def _cells_and_checks(words: hashing.Words, count: int) -> tuple[list[np.ndarray], np.ndarray]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -13,16 +14,24 @@ from petastorm_repeat._validation.tally import FAULT_COLUMNS, Naming, Tally
 
 
 class DigestReference:
+    """The expected keys. Given in several pieces, a key is wanted as often as any one piece has it."""
+
     def __init__(self, pieces: Sequence[Digest], schema: pa.Schema):
         self.pieces, self.schema = tuple(pieces), schema
 
+    @cached_property
+    def _wanted(self) -> Digest | None:
+        return Digest.without_overlap(self.pieces)
+
     def tally(self, runs: Sequence[Digest], *, cover: bool) -> Tally:
-        wanted, nothing = Digest.joined(self.pieces), np.zeros(0, np.int64)
+        wanted, nothing = self._wanted or Digest.joined(self.pieces), np.zeros(0, np.int64)
         faults, extra = self.schema.empty_table(), nothing
         if not (cover and self.pieces):  # In a part of an epoch, what has yet to come hides the faults.
             naming = Naming.NOT_COMPARED
         elif (found := Digest.joined(runs).less(wanted, self.schema)) is None:
             naming = Naming.TOO_MANY
+        elif self._wanted is None and not len(found[1]):
+            naming = Naming.NO_STANDARD
         else:
             naming, (faults, extra) = Naming.ALL, found
         # Only the difference is known. A key that came too often is taken to be wanted once.

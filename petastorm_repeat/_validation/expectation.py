@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from petastorm_repeat._validation.bad_rows import BadKeys
 from petastorm_repeat._validation.fields import Key
+from petastorm_repeat._validation.iterables import length_of
 from petastorm_repeat._validation.log import Expected, Kept, whole_of
 
 
@@ -24,6 +25,8 @@ class Expectation:
     whole_batches: int | None = None  # The batch size, if that number is only a bound.
     skips_padding: bool = True
     bad_keys: tuple[BadKeys, ...] = ()
+    is_of_reader: bool = False
+    ranks: int = 1  # Whose samples this validator sees.
 
     @property
     def delivered_rows(self) -> int | None:
@@ -34,12 +37,34 @@ class Expectation:
 
     def of_all_workers(self, gather: Callable[[Any], list[Any]]) -> Expectation:
         """For a validator that sees every worker's samples. `gather` lists each worker's value."""
+        ranks = len(gather(None))
+        if self.whole is None and ranks > 1:
+            raise ValueError(
+                f"On {ranks} ranks a validator needs `expected`, or ranks that all read the same rows would "
+                "pass. Give it the dataset's URL, the reader or the keys."
+            )
         if self.whole is None or self.shard is None:
-            return self
+            return replace(self, ranks=ranks)
         whole = whole_of(gather(self.whole)) if self.whole.share else self.whole
-        allowed = whole.left_out + sum(gather(self.allow_missing))
-        whole = replace(whole, left_out=0)
-        return Expectation(whole, None, whole.epoch_rows, allowed, None, self.skips_padding, self.bad_keys)
+        return replace(
+            self,
+            whole=replace(whole, left_out=0),
+            shard=None,
+            rows=whole.epoch_rows,
+            allow_missing=whole.left_out + sum(gather(self.allow_missing)),
+            whole_batches=None,
+            ranks=ranks,
+        )
+
+    def batched_by(self, loader: Any) -> Expectation:
+        """Allows for the short last step that a loader of ours leaves out, as its length shows."""
+        size = (
+            getattr(loader, "batch_size", None) if self.is_of_reader and hasattr(loader, "reader") else None
+        )
+        if not isinstance(size, int) or self.rows is None or (steps := length_of(loader)) is None:
+            return self
+        whole_steps, rest = divmod(self.rows, size * self.ranks)
+        return replace(self, allow_missing=max(self.allow_missing, rest)) if steps == whole_steps else self
 
 
 @dataclass(frozen=True)

@@ -127,6 +127,7 @@ def _own_part(found: Expectation, options: Any, may_drop_rows: bool) -> Expectat
         whole=replace(found.whole, left_out=left_out, padded=options.has_padding, transformed=may_drop_rows),
         shard=(shard.index, shard.count) if shard.count > 1 else None,
         rows=rows,
+        is_of_reader=True,
     )
     if not options.drop_final_batch:
         return found

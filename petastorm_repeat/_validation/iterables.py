@@ -47,11 +47,19 @@ def watch_iterable(source: Any, watch: Watch) -> Any:
     return (_WatchedSized if isinstance(source, Sized) else _Watched)(source, watch)
 
 
-def _length(source: Any) -> int | None:
+def length_of(source: Any) -> int | None:
     try:
         return len(source)
     except (TypeError, NotImplementedError):  # Loaders have the method, and raise where they cannot tell.
         return None
+
+
+def _batches_left(source: Any) -> int | None:
+    try:
+        left = source.batches_left
+    except (AttributeError, TypeError):
+        return None
+    return left if isinstance(left, int) else None
 
 
 def _elements(source: Any, watch: Watch, stream: Stream) -> Iterator[Any]:
@@ -70,7 +78,7 @@ class _Watched:
         self._resumes = False
 
     def __iter__(self) -> Iterator[Any]:
-        # A loader offers the rest of a loaded state again until some loop has finished it.
+        # After an abandoned loop, only the source knows whether it offers a loaded state's rest again.
         if self._stream is not None and self._stream.is_over:
             self._resumes = False
         yield from _elements(self._source, self._watch, self._begin())
@@ -79,19 +87,31 @@ class _Watched:
         if name.startswith("_"):
             raise AttributeError(name)
         found = getattr(self._source, name)
+        if name == "set_epoch" and not isinstance(self._source, Iterator):
+            return functools.partial(self._set_epoch, found)
         if name in ("reset", "set_epoch"):
             return functools.partial(self._restart, found)
         return functools.partial(self._load, found) if name == "load_state_dict" else found
 
     def _begin(self) -> Stream:
+        whole, left = length_of(self._source), _batches_left(self._source)
+        is_rest = self._resumes or (whole is not None and left is not None and left < whole)
         # Nothing tells where a resumed stream's epochs end, so one that is cut is taken to start with one.
-        resumed = self._resumes and self._watch.epoch_size is None
-        self._stream = self._watch.stream(_length(self._source), resumed=resumed)
+        resumed = is_rest and self._watch.epoch_size is None
+        self._stream = self._watch.stream(whole if left is None else left, resumed=resumed)
         return self._stream
 
     def _restart(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         result = method(*args, **kwargs)
         self._stream, self._resumes = None, False
+        return result
+
+    def _set_epoch(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """A loader keeps a loaded state when it is told the epoch that it is in."""
+        is_waiting = self._resumes and not (self._stream is not None and self._stream.is_over)
+        before = getattr(self._source, "epoch", None)
+        result = self._restart(method, *args, **kwargs)
+        self._resumes = is_waiting and getattr(self._source, "epoch", None) == before
         return result
 
     def _load(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -105,7 +125,7 @@ class _WatchedSized(_Watched):
         return len(self._source)
 
     def __bool__(self) -> bool:
-        return _length(self._source) != 0
+        return length_of(self._source) != 0
 
 
 class _WatchedIterator(_Watched):

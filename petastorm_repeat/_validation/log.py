@@ -119,6 +119,7 @@ class Worker:
     # Set if it drops a short batch of unknown length, for which allow_missing holds the largest possible.
     whole_batches: int | None = None
     bad_keys: pa.Table | None = None  # Of the rows that its reader has skipped or padded.
+    ranks: int = 1  # Whose steps it has recorded together.
 
     def broke_a_batch(self, one: Pass) -> bool:
         """Whether the pass lacks more than the short batch and the caller's own allowance can explain."""

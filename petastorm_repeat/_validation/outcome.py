@@ -69,6 +69,7 @@ class Outcome:
         self._allow_missing, self._has_positions, self.wrong_share = allow_missing, has_positions, wrong_share
         self.faults_named = tally.naming is Naming.ALL
         self.has_too_many_faults = complete and tally.naming is Naming.TOO_MANY
+        self.may_overlap = tally.naming is Naming.NO_STANDARD
 
         seen, wanted = (tally.faults.column(name).to_numpy() for name in ("seen", "wanted"))
         self.repeated = self._faults((seen > wanted) & (wanted > 0), seen - wanted)
@@ -87,7 +88,8 @@ class Outcome:
     @property
     def ok(self) -> bool:
         is_miscounted = self.lost > self._allow_missing or self._surplus or self.wrong_share
-        return not (self.repeated or self.unexpected or is_miscounted or self.has_too_many_faults)
+        is_unknown = self.has_too_many_faults or self.may_overlap
+        return not (self.repeated or self.unexpected or is_miscounted or is_unknown)
 
     @property
     def lost(self) -> int:

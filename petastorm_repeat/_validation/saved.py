@@ -132,6 +132,7 @@ def _describe(log: Log, arrays: list[bytes]) -> dict[str, Any]:
                 "shard_rows": worker.shard_rows,
                 "allow_missing": worker.allow_missing,
                 **({"whole_batches": worker.whole_batches} if worker.whole_batches else {}),
+                **({"ranks": worker.ranks} if worker.ranks > 1 else {}),
                 **(
                     {}
                     if worker.bad_keys is None
@@ -272,6 +273,7 @@ def _rebuild(file: _File, described: dict[str, Any]) -> Log:
             count(entry, "allow_missing") or 0,
             optional_whole_number("whole_batches", entry.get("whole_batches"), minimum=1),
             saved_arrays.rebuild_keys(entry["bad"], arrays) if "bad" in entry else None,
+            whole_number("ranks", entry.get("ranks", 1), minimum=1),
         )
 
     expected = None

@@ -36,9 +36,9 @@ class Steps:
         self._stream: Stream | None = None
         self._watch = make_watch(None)
 
-    def begin(self, state: dict[str, Any] | None, *, resumed: bool) -> None:
+    def begin(self, state: dict[str, Any] | None, *, resumed: bool, loader: Any = None) -> None:
         """An epoch that is resumed without a state has a start that was not seen."""
-        self._watch = self._make_watch(_gather)
+        self._watch = self._make_watch(_gather, loader)
         if state is not None:
             self._validator.load_state_dict(state)
         self._waiting, self._stream = [], self._watch.stream(None, resumed=resumed and state is None)

@@ -24,6 +24,7 @@ def cells(epoch: Outcome) -> dict[str, str]:
     unnamed = "?" if epoch.has_too_many_faults else "-"
     is_counted = epoch.complete and epoch.expected_count is not None and not epoch.has_too_many_faults
     passed = "exact" if epoch.faults_named else "counted"
+    failed = "UNKNOWN" if epoch.may_overlap else "WRONG"
     return {
         "epoch": "-" if epoch.number is None else str(epoch.number),
         "rows": f"{epoch.count:,}",
@@ -33,7 +34,7 @@ def cells(epoch: Outcome) -> dict[str, str]:
         "order": {None: "-", True: "same", False: "new"}[epoch.same_order],
         "mixing": score(epoch.mixing),
         "label mixing": score(epoch.label_mixing),
-        "result": "WRONG" if not epoch.ok else passed if epoch.complete else "incomplete",
+        "result": failed if not epoch.ok else passed if epoch.complete else "incomplete",
     }
 
 

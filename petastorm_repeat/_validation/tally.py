@@ -26,6 +26,7 @@ class Naming(Enum):
     ALL = auto()
     TOO_MANY = auto()  # There are some, but it has none.
     NOT_COMPARED = auto()
+    NO_STANDARD = auto()  # Nothing was expected, and the workers' digests cannot show whether they overlap.
 
 
 @dataclass(frozen=True)

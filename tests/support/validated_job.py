@@ -50,7 +50,7 @@ class Model(torch.nn.Module):
         return {"loss": (self.layer(x[:, None].float()) - labels[:, None]).square().mean()}
 
 
-def in_lightning(url, out, ranks, checkpoint, callback, drop_last=False, **options):
+def in_lightning(url, out, ranks, checkpoint, callback, drop_last=False, unsharded=False, **options):
     saving = [
         ModelCheckpoint(out, "checkpoint-{step}", every_n_train_steps=1, save_top_k=-1),
         ModelCheckpoint(out, "checkpoint-end{epoch}", save_top_k=-1),
@@ -63,12 +63,15 @@ def in_lightning(url, out, ranks, checkpoint, callback, drop_last=False, **optio
         strategy=DDPStrategy(cluster_environment=LightningEnvironment()) if ranks > 1 else "auto",
         max_epochs=EPOCHS,
         logger=False,
+        use_distributed_sampler=not unsharded,
         callbacks=[*saving, *callback("lightning_callback")],
         enable_progress_bar=False,
         enable_model_summary=False,
         **options,
     )
     loader = make_parquet_loader(url, GLOBAL_BATCH // ranks, drop_last=drop_last)
+    if unsharded:
+        loader = torch.utils.data.DataLoader([{"id": i, "labels": i % 2} for i in range(ROWS)], 6)
     held_out = torch.utils.data.DataLoader([{"id": 0, "labels": 0}] * 2)
     trainer.fit(Module(), loader, held_out, ckpt_path=checkpoint and f"{checkpoint}.ckpt", weights_only=True)
 

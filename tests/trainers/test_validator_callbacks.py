@@ -23,6 +23,7 @@ ON_TWO_RANKS = {
     },
     "lightning-allowed": {"drop_last": True, "expect_shard": True},
     "lightning-limited": {"limit_train_batches": 3, "on_fault": "stop"},
+    "lightning-unsharded": {"unsharded": True, "on_fault": "stop"},
     "trainer": {"rows": 48},
     **{f"trainer{at}": {"rows": 48, "resume": f"trainer/checkpoint-{at}"} for at in TRAINER_CHECKPOINTS},
     "trainer-uneven": {"keep": "samples", "on_fault": "raise"},
@@ -91,6 +92,7 @@ def test_a_resumed_run_has_the_epochs_of_the_uninterrupted_one(result, name, who
     [
         ("lightning-dropping", [(True, 48, 0, 5)] * 2, "a dropped last batch"),
         ("lightning-limited", [(True, 36, 0, 17)], "Training is stopped"),
+        ("lightning-unsharded", [(True, 106, 53, 0)], "not sharded: each of the 2 ranks"),
         ("trainer-dropping", [(True, 48, 0, 5)], "a dropped last batch"),
     ],
 )

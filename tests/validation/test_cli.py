@@ -191,3 +191,15 @@ def test_the_status_reaches_the_shell(tmp_path):
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (1, "")
     assert "1 repeated (1); 1 missing (2)" in done.stdout
+
+
+def test_control_characters_in_names_stay_text(tmp_path, capsys):
+    name = "a\x1b]0;title\x07\x9b2J\u202e"
+    pq.write_table(pa.table({name: [1, 2, 3], "b": [{name: 1}] * 3}), tmp_path / "a", row_group_size=1)
+    assert main(["inspect", str(tmp_path)]) == 0
+    (tmp_path / name).write_text("No Parquet, and so named in an error.")
+    assert main(["audit", str(tmp_path)]) == 2
+    out, errors = capsys.readouterr()
+    shown = r"a\x1b]0;title\x07\x9b2J\u202e"
+    assert (out.count(shown), shown in errors) == (3, True)
+    assert (out + errors).replace("\n", "").isprintable()

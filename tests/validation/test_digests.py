@@ -1,7 +1,9 @@
 """keep="digest": what it finds, how it merges, and how it is saved."""
 
 import json
+import os
 import pickle
+import random
 from collections import Counter
 from pathlib import Path
 
@@ -226,3 +228,57 @@ def test_any_damage_is_named_or_harmless(tmp_path):
             assert "is damaged" in str(error)
             refused += 1
     assert refused > 20
+
+
+def draw_epoch(rng, stored, workers):
+    """Each worker's keys: a fair deal, with up to two faults."""
+    order = rng.sample(stored, len(stored))
+    parts = [order[rank::workers] for rank in range(workers)]
+    for fault in rng.choices(["lose", "repeat", "stray", "copy", "unshard"], k=rng.choice([0, 0, 1, 2])):
+        own, other = rng.choice(parts), rng.choice(parts)
+        own[:] = {
+            "lose": own[rng.randint(1, 2) :],
+            "repeat": [*own, rng.choice(stored)],
+            "stray": [*own[1:], stored[0] + stored[0] + stored[-1]],
+            "copy": other,
+            "unshard": order,
+        }[fault]
+    return parts
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_samples_and_digests_give_the_same_verdicts(seed):
+    def verdicts(report):
+        return report.ok, [
+            (e.complete, e.ok, e.count, e.expected_count, len(e.missing)) for e in report.epochs
+        ]
+
+    rng, seen = random.Random(seed), Counter()
+    for _ in range(int(os.environ.get("DELIVERIES", 30))):
+        form = rng.choice([int, str, lambda number: f"{number:060}"])
+        stored = [form(number) for number in range(1, rng.randint(2, 25))]
+        stored += stored[: rng.choice([0, 0, 2])]
+        workers, expected, allowed = rng.randint(1, 3), rng.choice([stored, None]), rng.choice([0, 0, 1])
+        epochs = [draw_epoch(rng, stored, workers) for _ in range(rng.randint(1, 3))]
+        own = [[parts[rank] for parts in epochs] for rank in range(workers)]
+        if len(epochs) > 1 and rng.random() < 0.2:
+            own[-1].pop()
+        found = []
+        for keep in ("samples", "digest"):
+            reports = [worker(expected, *each, keep=keep, allow_missing=allowed) for each in own]
+            found.append(list(map(verdicts, [*reports, EpochReport.merge(reports)])))
+        assert found[0] == found[1], (expected, own)
+        seen[found[0][-1][0]] += 1
+    assert seen[True] and seen[False]
+
+
+@pytest.mark.parametrize("rows", [100, 20_000])
+def test_unsharded_workers_are_found_with_nothing_expected(rows):
+    merged = EpochReport.merge([digested(None, range(rows)), digested(None, range(rows)[::-1])])
+    assert not merged.ok and "overlapping shards" in str(merged)
+    assert len(merged.epochs[0].duplicates) == (100 if rows == 100 else 0)
+
+
+def test_large_digests_that_may_overlap_are_not_passed():
+    merged = EpochReport.merge([digested(None, range(20_000)), digested(None, range(19_999, 40_000))])
+    assert not merged.ok and "UNKNOWN" in str(merged) and "Pass `expected`, or use" in str(merged)

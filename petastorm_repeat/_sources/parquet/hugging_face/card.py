@@ -131,7 +131,7 @@ def _patterns(path: str, given: Any) -> dict[str, list[str]] | None:
     if given is None:
         return None
     splits = given if _is_list_of(dict, given) and given else [{"split": "train", "path": given}]
-    patterns = {}
+    patterns: dict[str, Any] = {}
     for each in splits:
         split, paths = each.get("split"), each.get("path")
         paths = [paths] if isinstance(paths, str) else paths
