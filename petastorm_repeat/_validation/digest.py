@@ -3,6 +3,11 @@
 Each key is added to one cell in each of three rows. A cell holds sums modulo 2^64: of ones, of the keys'
 hashes, and of each word of the keys. So tables add and subtract, and where a difference leaves one key alone
 in a cell, that key can be read off and taken out of its other cells.
+
+A wrong epoch passes only if the hashes in each row add up to the expected total. For a key that is off by
+an odd number, one of the 2^64 values of its hash does that; by a multiple of 2^k, up to 2^k do. The hash
+has fixed constants, so it guards against accidents and not against chosen keys. Naming d keys fails with a
+probability of about d^2 / (2 * 2048^3), when two share all three cells.
 """
 
 from __future__ import annotations
