@@ -111,6 +111,14 @@ def test_a_split_that_the_hub_passes_over_does_not_join_training(tmp_path, names
         make_reader(tmp_path)
 
 
+def test_a_list_of_files_is_split_by_their_folders_too(tmp_path):
+    files = lay_out(tmp_path, "train/train-0", "test/train-0", "split=train/a", "split=test/a", "b", "c")
+    assert ids_in(files[:2], split="train") == [0]
+    for listed, message in ((files[2:4], "partitioned by 'split'"), (files[4:], "cannot choose among")):
+        with pytest.raises(ValueError, match=message):
+            make_reader(listed, split="train")
+
+
 def test_each_folder_of_a_list_has_its_own_layout(tmp_path):
     lay_out(tmp_path, "a/data/train-00000-of-00001", "b/train/0", "b/test/0")
     folders = [tmp_path / "a", tmp_path / "b"]

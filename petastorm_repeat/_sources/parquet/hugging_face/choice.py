@@ -58,11 +58,10 @@ def _keep(store: Store, dataset: Sequence[Found], part: HubPart, is_alone: bool)
     first = dataset[0]
     is_folder = first.folder is not None and not first.is_glob
     where = "the list of files" if first.folder is None else first.folder
-    names = {
-        file.path: file.base_name if each.folder is None else relative_to(each.folder, file.path)
-        for each in dataset
-        for file in each.data
-    }
+    top = first.folder
+    if top is None:
+        top = posixpath.dirname(posixpath.commonprefix([file.path for each in dataset for file in each.data]))
+    names = {file.path: relative_to(top, file.path) for each in dataset for file in each.data}
     visible = set(names.values())
     everything = {relative_to(where, each.path): each for each in first.entries if is_folder and each.is_file}
     subset = read_subset(store, everything, part.subset)
@@ -77,7 +76,7 @@ def _keep(store: Store, dataset: Sequence[Found], part: HubPart, is_alone: bool)
         )
     # Who names files, by a list or a glob, has chosen them.
     if visible and (is_folder or part.split is not None):
-        chosen = _by_names(where, visible, part.split, is_alone)
+        chosen = _by_names(where, visible, part.split, is_alone and first.folder is not None)
         for each in dataset:
             each.data = [file for file in each.data if names[file.path] in chosen]
 

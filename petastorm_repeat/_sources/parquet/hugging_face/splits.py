@@ -15,7 +15,7 @@ SPLIT_OF_WORD = {
     **dict.fromkeys(["test", "testing", "eval", "evaluation"], "test"),
 }
 _BETWEEN_WORDS = re.compile(r"[-._ 0-9]+")
-_ANY_WORD = re.compile("train|val|dev|test")
+_MAY_TELL = re.compile("train|val|dev|test|-of-")  # It spares plain folders of many files the rest.
 _SHARD = re.compile(r"(.+)-[0-9]{5}-of-[0-9]{5}.*\..*")
 
 
@@ -28,7 +28,9 @@ class NamedSplits:
 
     def __init__(self, names: Collection[str]):
         self._names = names
-        self._telling = [name for name in names if not has_side_name(posixpath.basename(name))]
+        self._telling = [
+            n for n in filter(_MAY_TELL.search, names) if not has_side_name(posixpath.basename(n))
+        ]
         self._kind = next((kind for kind in _KINDS if any(map(kind, self._telling))), _in_file)
         self.files: dict[str, set[str]] = {split: set() for split in _shown(self._kind, self._telling)}
         for name in names if self.files else ():
@@ -90,8 +92,7 @@ def _in_folders(name: str) -> frozenset[str]:
 
 
 def _in_file(name: str) -> frozenset[str]:
-    file = name.rpartition("/")[2]
-    return _in_words(_BETWEEN_WORDS.split(file)[:-1]) if _ANY_WORD.search(file) else frozenset()
+    return _in_words(_BETWEEN_WORDS.split(name.rpartition("/")[2])[:-1])
 
 
 _KINDS = (_in_data_shard, _in_folders, _in_file)
@@ -102,7 +103,7 @@ def _otherwise(name: str) -> frozenset[str]:
 
 
 def _shard(name: str) -> frozenset[str]:
-    match = _SHARD.fullmatch(name.rpartition("/")[2]) if "-of-" in name else None
+    match = _SHARD.fullmatch(name.rpartition("/")[2])
     return frozenset(match.groups() if match else ())
 
 
