@@ -17,7 +17,7 @@ class EpochCheck(lightning.Callback):
         self._batch: Any = None
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
-        self._steps.begin(self._loaded, resumed=trainer.global_step > 0)
+        self._steps.begin(self._loaded, resumed=trainer.global_step > 0, loader=trainer.train_dataloader)
         self._loaded = None
         self._check.begin()
 

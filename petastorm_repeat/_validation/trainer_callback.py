@@ -31,7 +31,8 @@ class EpochCheck(transformers.TrainerCallback):
         # A callback after this one may have asked for a checkpoint at a step for which nothing was left.
         left = state.stateful_callbacks.get(_STATE_NAME, {})
         is_current = left.get("step") == state.global_step
-        self._steps.begin(left["state"] if is_current else None, resumed=state.global_step > 0)
+        loader = getattr(kwargs["train_dataloader"], "loader", None)  # Our own Trainer's has one.
+        self._steps.begin(left["state"] if is_current else None, resumed=state.global_step > 0, loader=loader)
         self._check.begin()
         self._has_length = has_length(kwargs["train_dataloader"])
         self._hook_into(kwargs["model"])

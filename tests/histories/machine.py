@@ -1,16 +1,14 @@
 """A job's workers, driven through the same calls, though each reads at its own pace."""
 
 import pickle
-from dataclasses import replace
 
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 
-from tests.histories.model import Checkpoint, Loaded, Model, cut, load
-from tests.histories.setups import LARGEST_GROUP, READER, consumers, rarely, read_rows, rows_of, setups
+from tests.histories.model import Checkpoint, Loaded, Model, load
+from tests.histories.setups import READER, consumers, rarely, rows_of, setups
 
 MOST_WORKERS = 4
-PREFETCHED_ELEMENTS = 8  # More than tf.data takes ahead of a loop.
 
 worker_counts = st.integers(1, MOST_WORKERS)
 paces = st.lists(st.sampled_from([0, 1, 2, 3, 5, 9, 20]), min_size=MOST_WORKERS, max_size=MOST_WORKERS)
@@ -51,6 +49,11 @@ class Loop:
             for _ in range(steps[worker]):
                 if self.left(worker):
                     self._next(worker)
+
+    def go_past_a_peek(self):
+        for worker in self.workers:
+            if self.elements[worker] < 2 and not self.has_ended[worker]:
+                self._next(worker)
 
     def finish(self):
         for worker in self.workers:
@@ -126,7 +129,8 @@ class Histories(RuleBasedStateMachine):
         rest = self._upcoming(self.deal)  # A length does not depend on the epoch.
         for worker, length in enumerate(self._lengths()):
             assert length in (None, -(-len(rest.of(worker)) // self.consumer.batch_size))
-            assert length is not None or not self.setup.has_length
+            is_hidden = self.consumer.kind == "torch dataset" and self.standing
+            assert length is not None or not self.setup.has_length or is_hidden
 
     # Starting again
 
@@ -135,14 +139,17 @@ class Histories(RuleBasedStateMachine):
         self._leave_loop()
         for reader in self.readers:
             reader.reset()
-        self.standing = None
+        self._use_up_the_state()
         self._move_cursor(None)
+        self.latest, self.unfinished = None, set()
 
     @rule(epoch=st.integers(0, 4))
     def set_epoch(self, epoch):
         self._leave_loop()
         for reader in self.readers:
+            reader.reset()  # Or a state of that epoch would be kept.
             reader.set_epoch(epoch)
+        self._use_up_the_state()
         self._count_from(epoch, epoch, None)
         self._move_cursor(None)
 
@@ -173,7 +180,15 @@ class Histories(RuleBasedStateMachine):
         self._save(way, unused_rows)
 
     def _save(self, way, unused_rows):
-        """Returns whether a checkpoint was made."""
+        """Returns whether a checkpoint was made. It may be refused while two loops could be meant."""
+        try:
+            return self._try_saving(way, unused_rows)
+        except ValueError as error:
+            if "either of two" not in str(error) or len(self.unfinished | {self.loop}) < 2:
+                raise
+            return False
+
+    def _try_saving(self, way, unused_rows):
         kind = self.consumer.kind
         if self.is_unread and (kind == "loader" or (kind == "reader" and self.cursor_is_known)):
             states = [source.state_dict() for source in self.sources]
@@ -187,12 +202,7 @@ class Histories(RuleBasedStateMachine):
             return self._keep(states, loop.rest.after(loop.rows), loop.has_ended[0])
         owners = self.sources if kind == "loader" and way != "reader.state_dict(consumed)" else self.readers
         counts = [max(rows - unused_rows, 0) for rows in loop.rows]
-        try:
-            states = [owner.state_dict(consumed=count) for owner, count in zip(owners, counts, strict=True)]
-        except ValueError:
-            if kind != "torch dataset":  # Its reader may not know which loop is meant.
-                raise
-            return False
+        states = [owner.state_dict(consumed=count) for owner, count in zip(owners, counts, strict=True)]
         return self._keep(states, loop.rest.after(counts))
 
     @precondition(lambda self: self.checkpoints)
@@ -255,7 +265,7 @@ class Histories(RuleBasedStateMachine):
         self.readers = readers
 
     def _count_from(self, epoch, deal, standing):
-        self.epoch, self.deal = epoch, deal  # of the next whole loop; an epoch of None is not promised
+        self.epoch, self.deal = epoch, deal  # of the next whole loop
         self.standing = standing  # the loaded state, until it is used up
         self.latest, self.is_unread = None, True
 
@@ -266,7 +276,6 @@ class Histories(RuleBasedStateMachine):
     def _use(self, consumer):
         self.consumer = consumer.suited_to(self.standing.checkpoint.rest.capacity if self.standing else 0)
         self.sources = [self.consumer.on(reader) for reader in self.readers]
-        self.dataset_start = self.standing
 
     def _keep(self, states, rest, has_ended=False):
         self.checkpoints.append(Checkpoint(states, rest, self.consumer, has_ended))
@@ -278,7 +287,9 @@ class Histories(RuleBasedStateMachine):
     def _lengths(self):
         def length(source):
             try:
-                return len(source)
+                if self.consumer.kind == "torch dataset" and self.standing:
+                    return None  # Its length is that of a whole loop.
+                return source.batches_left if self.consumer.kind == "loader" else len(source)
             except TypeError:
                 return None
 
@@ -286,9 +297,7 @@ class Histories(RuleBasedStateMachine):
 
     def _start(self):
         """The loaded state at which the consumer's next loop starts, if any."""
-        return {"reader": self.cursor_start, "tf dataset": self.dataset_start}.get(
-            self.consumer.kind, self.standing
-        )
+        return self.cursor_start if self.consumer.kind == "reader" else self.standing
 
     def _upcoming(self, epoch):
         if start := self._start():
@@ -305,52 +314,39 @@ class Histories(RuleBasedStateMachine):
         return self.loop
 
     def _begin_loop(self):
-        # A ReaderDataset counts epochs apart from its reader, so only set_epoch() tells where either stands.
-        counts_apart = self.consumer.kind == "torch dataset"
-        is_set = self.is_unread and self.epoch == self.deal
-        if not self._start() and (self.epoch is None or (counts_apart and not is_set)):
-            self._read_unnumbered_epochs()
-            self.set_epoch(self.deal + 1)
         start, rest = self._start(), self._upcoming(self.epoch)
         if not start:
-            self.epoch = None if counts_apart else self.epoch + rest.passes
-        elif start is not self.standing and (self.epoch or 0) < rest.epoch + rest.passes:
-            self.epoch = None  # A dataset from before set_epoch() reads epochs that are not yet counted.
+            self.epoch += rest.passes
         self.latest, self.is_unread = Loop(self.sources, rest, start), False
         self.unfinished.add(self.latest)
         return self.latest
-
-    def _read_unnumbered_epochs(self):
-        like = self._upcoming(self.deal)
-        rows = [
-            cut(read_rows(source), lengths)
-            for source, lengths in zip(self.sources, like.lengths, strict=True)
-        ]
-        replace(like, rows=rows).check(self.setup.selected)
 
     def _note_progress(self):
         loop = self.loop
         if all(loop.has_ended):
             self.unfinished.discard(loop)
-        knows_its_end = self.consumer.kind == "loader" and self.setup.has_length
-        is_through = all(loop.has_ended) or (knows_its_end and not any(map(loop.left, loop.workers)))
-        if is_through and self.standing and loop.start is self.standing:
-            self._use_up_the_state()
 
     def _use_up_the_state(self):
-        self.standing = None
+        had_one, self.standing = self.standing, None
+        if had_one and self.consumer.kind == "tf dataset":  # Its length was that of the rest.
+            self._use(self.consumer)
 
     def _leave_loop(self):
-        """Where it is open whether a worker has used up the loaded state, all read on until they have."""
+        """A peek on some workers alone would leave them in different epochs, so all read on past one."""
         loop = self.loop
         if loop is None:
             return
-        if self.standing and loop.start is self.standing:
-            element_rows = self.consumer.batch_size or (LARGEST_GROUP if self.setup.is_batched else 1)
-            ahead = PREFETCHED_ELEMENTS * element_rows if self.consumer.kind == "tf dataset" else 0
-            if min(map(loop.left, loop.workers)) <= ahead:
-                loop.finish()
-                self._note_progress()
+        is_resumed = self.standing and loop.start is self.standing
+        reads_ahead = self.consumer.kind == "tf dataset" or not (
+            self.consumer.batch_size or loop is self.cursor
+        )
+        if is_resumed and reads_ahead:
+            loop.finish()
+        elif is_resumed or not reads_ahead:
+            loop.go_past_a_peek()
+        self._note_progress()
         if loop is not self.cursor:
             loop.iterators.clear()
         self.loop = None
+        if is_resumed:
+            self._use_up_the_state()

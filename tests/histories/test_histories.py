@@ -1,10 +1,14 @@
-"""Whatever has been done with a reader, what it delivers next is a slice of an exact epoch."""
+"""Whatever has been done with a reader, what it delivers next is a slice of an exact epoch.
 
+The variables HISTORIES and HISTORY_SEED choose how many histories are drawn, and which.
+"""
+
+import os
 import sys
 from itertools import islice
 
 import pytest
-from hypothesis import Phase, given, settings
+from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import run_state_machine_as_test
 
@@ -12,12 +16,14 @@ from petastorm_repeat import make_petastorm_dataset, make_reader
 from petastorm_repeat.pytorch import DataLoader
 from tests.histories.machine import Histories, paces, worker_counts
 from tests.histories.model import cut, load
+from tests.histories.ranks import RankHistories
 from tests.histories.setups import COLUMNS, GROUP_SIZES, READER, Consumer, read_rows, setups, tf_datasets
 from tests.support.datasets import write_ids
 
-# A deal that is used again warns, and so may a resumed dataset that is read again.
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
-WITHOUT_SHRINKING = [Phase.generate]  # It would take minutes.
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:reshard_each_epoch=True", "ignore:Row .* is (skipped|replaced)"),
+]
 
 
 @pytest.fixture(scope="module")
@@ -28,12 +34,20 @@ def urls(tmp_path_factory):
     }
 
 
-def test_any_history_delivers_what_the_list_model_does(urls):
-    limits = settings(max_examples=60, stateful_step_count=20, phases=WITHOUT_SHRINKING)
-    run_state_machine_as_test(lambda: Histories(urls), settings=limits)
+def run_histories(make, count, steps):
+    limits = settings(max_examples=int(os.environ.get("HISTORIES", count)), stateful_step_count=steps)
+    run_state_machine_as_test(seed(int(os.environ.get("HISTORY_SEED", 0)))(make), settings=limits)
 
 
-@settings(max_examples=12, phases=WITHOUT_SHRINKING)
+def test_any_history_of_workers_delivers_what_the_list_model_does(urls):
+    run_histories(lambda: Histories(urls), 60, 20)
+
+
+def test_any_history_of_ranks_delivers_one_order(urls):
+    run_histories(lambda: RankHistories(urls[47]), 60, 10)
+
+
+@settings(max_examples=12)
 @given(setups(keeps_all=True), tf_datasets, st.integers(2, 3), paces, worker_counts)
 def test_shards_of_a_dataset_resume_alone_or_together(urls, setup, consumer, count, steps, new_count):
     states, rests = [], []

@@ -4,7 +4,7 @@ from collections import Counter
 from itertools import islice
 
 import pytest
-from hypothesis import Phase, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from petastorm_repeat import TransformSpec, make_reader, mix
@@ -27,7 +27,7 @@ def urls(tmp_path_factory):
     return [write_ids(tmp_path_factory.mktemp("data"), sizes) for sizes in ([7, 1, 11, 12], [2, 3])]
 
 
-@settings(max_examples=25, phases=[Phase.generate])
+@settings(max_examples=25)
 @given(consumers.filter(lambda each: not each.buffer), st.lists(runs, min_size=2, max_size=5))
 def test_no_row_comes_again_before_all_of_its_source_have_come(urls, consumer, history):
     seen, state = Counter(), None

@@ -15,6 +15,7 @@ pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
 ALL_MOVES = [(1, 1), (2, 2), (1, 2), (2, 1)]
 INSIDE = ["first", "middle", "last"]
+READ_AT_SETUP = ["stateful with workers", "unknown length"]  # by an iterator that Lightning then drops
 # The trainer's module and name, its moves from one number of processes to another, and its checkpoints.
 TRAINERS = [
     ("lightning", "loader", ALL_MOVES, SAVED),
@@ -60,7 +61,7 @@ def on_any_ranks(steps):
     """Two ranks move a row from the last step but one to the last, so those two count as one."""
     joined = []
     for step in steps:
-        joined.append(sorted(joined.pop() + step) if len(step) <= 2 else step)
+        joined.append(sorted(joined.pop() + step) if joined and len(step) <= 2 else step)
     return joined
 
 
@@ -111,7 +112,8 @@ def test_a_resumed_run_makes_the_steps_of_the_uninterrupted_one(result, module, 
         for name in checkpoints:
             assert_goes_on(whole, resumed := result(module, trainer, f"{before}-{name}-{after}"), SAVED[name])
             # It has not read its way there. A padding row in each epoch is decoded too.
-            assert resumed.decoded <= len(flat(resumed.steps)) + 2, (before, name, after)
+            if trainer not in READ_AT_SETUP:
+                assert resumed.decoded <= len(flat(resumed.steps)) + 2, (before, name, after)
 
 
 @pytest.mark.parametrize("pair", PAIRS)
