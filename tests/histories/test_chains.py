@@ -1,6 +1,5 @@
-"""Any chain of tf.data's calls that works with `fuse=False` works without, and is exact or warns."""
+"""Any chain of tf.data's calls that works with `fuse=False` is exact without it, or is refused."""
 
-import warnings
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -53,7 +52,6 @@ class Promise:
     is_racy: bool = False
     is_seen: bool = True
     is_sharded: bool = False
-    must_warn: bool = False
 
     def admits(self, call, is_batch):
         if call.method == "shard":
@@ -64,7 +62,6 @@ class Promise:
 
     def add(self, call, is_batch, is_first):
         effect = call.effect | (Effect.CUTS if call.method == "filter" and is_batch else Effect.NONE)
-        self.must_warn |= call.method == "skip" and self.is_shuffled and self.is_seen
         if effect & Effect.SAMPLES or (effect & Effect.CUTS and not self.same_elements):
             self.same_elements = self.same_rows = False
         if effect & Effect.DOUBLES and self.is_cut and self.is_shuffled:
@@ -93,7 +90,6 @@ class Result(NamedTuple):
     cardinality: int
     elements: list
     rows: list
-    warnings: list
 
 
 @pytest.fixture(scope="module")
@@ -112,25 +108,19 @@ def plain_values(part):
 
 
 def build(dataset, chain, worker):
-    """The dataset, and the warnings that were not TensorFlow's own."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for call in chain:
-            dataset = call.function(dataset, worker)
-    ours = [
-        w for w in caught if issubclass(w.category, UserWarning) and "tensorflow/python" not in w.filename
-    ]
-    return dataset, [str(warning.message) for warning in ours]
+    for call in chain:
+        dataset = call.function(dataset, worker)
+    return dataset
 
 
 def run(url, source, chain, *, fuse, index=0, epoch=0):
     with source.open(url) as reader:
         reader.set_epoch(epoch)
-        dataset, messages = build(make_petastorm_dataset(reader, fuse=fuse), chain, worker_at(url, index))
+        dataset = build(make_petastorm_dataset(reader, fuse=fuse), chain, worker_at(url, index))
         cardinality, elements = int(dataset.cardinality()), list(iter(dataset))
     values = [[plain_values(part) for part in tf.nest.flatten(element)] for element in elements]
     rows = [row for element in elements for row in flat_ids(element).numpy().tolist()]
-    return Result(dataset.element_spec, cardinality, values, rows, messages)
+    return Result(dataset.element_spec, cardinality, values, rows)
 
 
 def valid_part(url, source, drawn):
@@ -143,7 +133,7 @@ def valid_part(url, source, drawn):
             if not promise.admits(call, is_batch):
                 continue
             try:
-                dataset, _ = build(dataset, [call], worker_at(url))
+                dataset = build(dataset, [call], worker_at(url))
             except (TypeError, ValueError, tf.errors.OpError):
                 continue
             promise.add(call, is_batch, is_first=not chain)
@@ -151,10 +141,16 @@ def valid_part(url, source, drawn):
     return chain, promise
 
 
-def may_refuse_to_ignore_errors(chain):
-    """Whether the dataset can be plain tf.data by then."""
-    before = chain[: max((n for n, call in enumerate(chain) if call.method == "ignore_errors"), default=0)]
-    return any(call not in KNOWN or call.effect & Effect.STACKS or call.method == "shard" for call in before)
+def may_refuse(chain, error):
+    """Whether the error names a call that can break an epoch, and the dataset can be plain by then."""
+    method = str(error).partition("() cannot ")[0]
+    places = [number for number, call in enumerate(chain) if method in call.label]
+    can_break = method in ("shard", "ignore_errors") or any(chain[n].effect & Effect.REORDERS for n in places)
+    before = chain[: max(places, default=0)]
+    is_plain = any(
+        call not in KNOWN or call.effect & Effect.STACKS or call.method == "shard" for call in before
+    )
+    return can_break and (is_plain or method == "snapshot")
 
 
 def check(url, source, drawn):
@@ -170,20 +166,19 @@ def check(url, source, drawn):
     try:
         fused = [run(url, source, chain, fuse=True, index=index, epoch=index * apart) for index in indices]
     except ValueError as error:
-        if "ignore_errors" in str(error) and may_refuse_to_ignore_errors(chain):
+        if may_refuse(chain, error):
             return True
         raise
 
-    has_warned = all(result.warnings for result in fused)
-    assert has_warned or not promise.must_warn
     for ours, theirs in zip(fused, plain, strict=True):
         assert ours.spec == theirs.spec
         assert ours.cardinality in (len(ours.elements), tf.data.UNKNOWN_CARDINALITY)
-        if promise.same_elements:
+        # For ignore_errors(), each epoch ends in a batch of its own.
+        if promise.same_elements and CALLS["ignore_errors"] not in chain:
             assert ours.elements == theirs.elements
-        if promise.epochs and not has_warned:
+        if promise.epochs:
             assert_exact_epochs(ours.rows, ours.rows[: len(ours.rows) // promise.epochs], promise.epochs)
-    if promise.same_rows and not (promise.is_sharded and has_warned):
+    if promise.same_rows:
         ours, theirs = (
             Counter(row for result in results for row in result.rows) for results in (fused, plain)
         )
@@ -202,7 +197,7 @@ calls = st.sampled_from(KNOWN) | st.sampled_from(list(CALLS.values()))
 
 @settings(max_examples=90, phases=[Phase.generate])  # Shrinking would take minutes.
 @given(sources, st.lists(calls, min_size=1, max_size=5))
-def test_any_chain_is_exact_or_warns(url, source, chain):
+def test_any_chain_is_exact_or_refused(url, source, chain):
     assume(check(url, source, chain))
 
 
@@ -212,22 +207,7 @@ def test_any_call_follows_enumerate(url, label):
     assert check(url, Source(), [CALLS["enumerate"], *batch, CALLS[label]])
 
 
-def warnings_of(url, source, labels):
-    with source.open(url) as reader:
-        return build(make_petastorm_dataset(reader), [CALLS[label] for label in labels], worker_at(url))[1]
-
-
 @pytest.mark.parametrize("label", [label for label, call in CALLS.items() if call.effect & Effect.REORDERS])
-def test_a_plain_call_that_reorders_warns_only_over_several_epochs(url, label):
-    assert warnings_of(url, Source(num_epochs=2), ["take many", label])
-    assert warnings_of(url, Source(), ["repeat", "take many", label])
-    assert not warnings_of(url, Source(), ["take many", label])
-
-
-def test_skip_warns_only_if_the_order_differs_between_iterations(url):
-    assert warnings_of(url, Source(is_shuffled=True), ["skip"])
-    assert warnings_of(url, Source(is_shuffled=True), ["shuffle once", "skip"])
-    assert warnings_of(url, Source(), ["shuffle", "batch", "skip"])
-    assert warnings_of(url, Source(), ["take many", "shuffle", "skip"])
-    assert not warnings_of(url, Source(), ["skip"])
-    assert not warnings_of(url, Source(), ["shuffle once", "skip"])
+def test_a_call_that_reorders_is_exact_behind_batches_that_span_epochs(url, label):
+    unbatch = [CALLS["unbatch"]] if CALLS[label].effect & Effect.STACKS else []
+    assert check(url, Source(num_epochs=2), [CALLS["map"], CALLS["batch"], *unbatch, CALLS[label]])

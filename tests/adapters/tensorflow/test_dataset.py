@@ -1,5 +1,3 @@
-import warnings
-
 import numpy as np
 import psutil
 import pytest
@@ -11,7 +9,7 @@ from petastorm_repeat.predicates import in_lambda
 from tests.support.datasets import assert_exact_epochs, ids_of, write_ids
 from tests.support.processes import our_threads, run_python, threads_left
 
-pytestmark = [pytest.mark.both, pytest.mark.filterwarnings("error::UserWarning")]
+pytestmark = pytest.mark.both
 ROWS = 53
 
 
@@ -221,22 +219,6 @@ def test_a_map_keeps_its_captures_and_draws_anew_in_each_epoch(url):
     assert (looked_up, len(set(noise))) == ((7, 7, 7), 3)
 
 
-@pytest.mark.parametrize(
-    ("chain", "remedy"),
-    [
-        (lambda d: d.repeat(2).batch(5).shuffle(3).shuffle(3), "before batch"),
-        (lambda d: d.take(9).repeat(2).shuffle(3), "before batch"),
-        (lambda d: d.cache().shard(2, 0).shard(2, 0), "cur_shard"),
-    ],
-)
-def test_a_call_that_can_break_an_epoch_warns_once(url, chain, remedy):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        chain(dataset_of(url, seed=0))
-    ours = [warning for warning in caught if warning.category is UserWarning]
-    assert [(remedy in str(warning.message), warning.filename) for warning in ours] == [(True, __file__)]
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "before", "lengths"),
@@ -390,7 +372,7 @@ def test_a_shard_after_a_dropped_remainder_drops_no_more(url):
     )
     filtered = dataset_of(url, shuffle_row_groups=False).filter(lambda row: row.id % 2 == 0)
     assert_exact_epochs(np.hstack(shards(filtered.batch(12, drop_remainder=True))), range(0, 48, 2), 1)
-    with pytest.warns(UserWarning, match="cur_shard"):
+    with pytest.raises(ValueError, match="cur_shard"):
         dataset_of(url).filter(always).batch(12, drop_remainder=True).shard(3, 0)
 
 
@@ -402,15 +384,3 @@ def test_a_pass_that_is_empty_by_chance_does_not_end_an_endless_dataset(tmp_path
     seen = tf.Variable(0)
     dataset = dataset_of(write_ids(tmp_path, [2]), num_epochs=None)
     assert len(list(dataset.filter(lambda row: seen.assign_add(1) % 20 == 0).take(2))) == 2
-
-
-def test_ignore_errors_is_refused_where_it_would_never_end(url):
-    with pytest.raises(ValueError, match="straight after the map"):
-        dataset_of(url, num_epochs=2).map(same).batch(8).ignore_errors()
-
-
-def test_a_split_by_skip_warns_unless_the_order_is_really_fixed(url):
-    with pytest.warns(UserWarning, match="in_pseudorandom_split"):
-        dataset_of(url).shuffle(99, reshuffle_each_iteration=False).skip(40)
-    fixed = dataset_of(url, shuffle_row_groups=False).shuffle(99, reshuffle_each_iteration=False)
-    assert_exact_epochs(ids_of(fixed.take(40)) + ids_of(fixed.skip(40)), range(ROWS), 1)

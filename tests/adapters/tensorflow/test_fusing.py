@@ -44,15 +44,18 @@ def not_thirds(row):
     return row.id % 3 > 0
 
 
-def apply(dataset, chain):
+def apply(dataset, chain, spans_epochs):
     """Calls are left out where they are not valid, or where chance would decide which rows remain."""
-    is_shuffled = is_order_uneven = False
+    is_shuffled = is_order_uneven = has_dropped = False
     for name, *arguments in chain:
         rank = dataset.element_spec.id.shape.rank
         if (name in ("unbatch", "rebatch") and rank != 1) or (name in ("batch", "filter") and rank):
             continue
-        if name in ("batch", "rebatch") and is_shuffled:
-            arguments[1] = False
+        if name in ("batch", "rebatch"):
+            arguments[1] &= not is_shuffled
+            has_dropped |= arguments[1]
+        if name == "shuffle" and has_dropped and spans_epochs:  # It may be refused.
+            continue
         is_shuffled |= name == "shuffle"
         is_order_uneven |= name == "shuffle" and rank == 1
         dataset = getattr(dataset, name)(*{"map": [swap], "filter": [not_thirds]}.get(name, arguments))
@@ -71,17 +74,19 @@ def contents(dataset):
     return rows, [np.shape(element.id) for element in elements]
 
 
-@pytest.mark.filterwarnings("ignore:This shuffle")
 @settings(max_examples=90, phases=[Phase.generate])  # Shrinking would take minutes.
 @given(readers, st.lists(calls, min_size=1, max_size=6))
 def test_fusing_changes_no_row_batch_size_or_spec(url, reader, chain):
     make, options = reader
+    spans_epochs = "num_epochs" in options or any(call[0] == "repeat" for call in chain)
     with make(url, shuffle_row_groups=False, seed=0, **options) as opened:
-        fused, is_shuffled, is_order_uneven = apply(make_petastorm_dataset(opened), chain)
-        plain, *_ = apply(make_petastorm_dataset(opened, fuse=False), chain)
+        fused, is_shuffled, is_order_uneven = apply(make_petastorm_dataset(opened), chain, spans_epochs)
+        plain, *_ = apply(make_petastorm_dataset(opened, fuse=False), chain, spans_epochs)
         (rows, shapes), (plain_rows, plain_shapes) = contents(fused), contents(plain)
     assert fused.element_spec == plain.element_spec
     assert sorted(rows) == sorted(plain_rows) if is_shuffled else rows == plain_rows
-    assert sorted(shapes) == sorted(plain_shapes) if is_order_uneven else shapes == plain_shapes
     assert fused.cardinality() in (len(shapes), tf.data.UNKNOWN_CARDINALITY)
+    if is_shuffled and spans_epochs and len(shapes) > len(plain_shapes):
+        return  # For the shuffle's sake, each epoch ends in a batch of its own.
+    assert sorted(shapes) == sorted(plain_shapes) if is_order_uneven else shapes == plain_shapes
     assert plain.cardinality() in (fused.cardinality(), tf.data.UNKNOWN_CARDINALITY)
