@@ -29,7 +29,12 @@ from petastorm_repeat._options import Bytes, ReaderOptions
 from petastorm_repeat._order.global_order import GlobalOrder
 from petastorm_repeat._order.options import Shard, Shuffle
 from petastorm_repeat._order.order import Order
-from petastorm_repeat._petastorm.petastorm_reader import Rewound, inexactness
+from petastorm_repeat._petastorm.petastorm_reader import (
+    Rewound,
+    check_rows_stay_whole,
+    may_be_shuffled,
+    passes_of,
+)
 from petastorm_repeat._runtime.bad_rows import Forgiving
 from petastorm_repeat._runtime.pipeline import Output, Pipeline
 from petastorm_repeat._runtime.pool import Pool, usable_cores
@@ -103,8 +108,7 @@ def open_parquet(selection: Selection, options: ReaderOptions, cache: CacheBase)
 def open_foreign(
     reader: Any, passes: Passes | None = None, rows_per_block: int = 256, *, enforces_types: bool
 ) -> Runtime:
-    if problem := inexactness(reader):
-        warn_caller(f"This reader's epochs cannot be made exact: {problem}")
+    check_rows_stay_whole(reader)
     source = ForeignSource(
         reader, passes or Rewound.of(reader), rows_per_block, enforces_types=enforces_types
     )
@@ -115,8 +119,11 @@ def open_foreign(
         {field.name: field for field in source.fields},
         ragged_fields=tuple(getattr(reader, "ragged_fields", ())),
     )
-    order, batch = Order(source.units, Shuffle(), Shard()), Batch() if source.is_batched else None
-    pipeline = Pipeline(source, output, order, 1, batch=batch, why_not_resumable="another library's reader")
+    order = Order(source.units, Shuffle(row_groups=may_be_shuffled(reader)), Shard())
+    batch = Batch() if source.is_batched else None
+    pipeline = Pipeline(
+        source, output, order, passes_of(reader), batch=batch, why_not_resumable="another library's reader"
+    )
     return Runtime(pipeline, Pool("dummy", 1), getattr(reader, "seed", None))
 
 

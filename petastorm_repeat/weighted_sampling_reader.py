@@ -75,6 +75,7 @@ class WeightedSamplingReader:
     def __next__(self) -> Any:
         with self._lock:
             if self._draws is None:
+                self._is_resuming = self.has_loaded_state
                 self._draws = bits(Purpose.SHARDS, self.seed, self._passes)
                 self._passes += 1
             while any(self._open_weights):
@@ -87,7 +88,7 @@ class WeightedSamplingReader:
                 self._open_weights[index] = 0.0
                 if not self._until_all_exhausted:
                     self._open_weights = []
-            self._has_ended = True
+            self._has_ended, self._is_resuming = True, False
             raise StopIteration
 
     def next(self) -> Any:
@@ -152,6 +153,7 @@ class WeightedSamplingReader:
     def _rewind(self) -> None:
         self._draws = None  # Made at the first element, so that an unread pass uses no number.
         self._open_weights, self._has_ended = list(self._weights), False
+        self._is_resuming = False  # It has gone on from its readers' loaded states, and has not ended.
 
     def _weigh(self, index: int, element: Any) -> None:
         """Warns once if the batches differ so much in size that the weights do not hold for rows."""

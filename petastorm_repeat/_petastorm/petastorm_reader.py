@@ -32,7 +32,7 @@ class Rewound(Passes):
     def elements(self) -> Generator[Any, None, None]:
         with self._lock:
             mine = self._passes = self._passes + 1
-            self._rewind(is_first=mine == 1)
+            is_whole = self._rewind(is_first=mine == 1)
         elements = _to_the_end(self._reader)
         while True:
             with self._lock:
@@ -43,40 +43,48 @@ class Rewound(Passes):
                         "function that makes the reader, such as lambda: make_reader(url)."
                     )
                 if (element := next(elements, _END)) is _END:
-                    return
+                    break
             yield element
+        if not is_whole:  # A reader that never ends may go on where it stood.
+            raise self._one_loop_only()
 
     def check_running(self) -> None:
         if getattr(self._reader, "stopped", False):
             raise stopped_error()
 
-    def _rewind(self, *, is_first: bool) -> None:
-        reader, name = self._reader, type(self._reader).__name__
+    def _rewind(self, *, is_first: bool) -> bool:
+        """Returns False if the reader stays where an earlier loop has left it."""
+        reader = self._reader
         if getattr(reader, "has_loaded_state", False):
-            warn_caller(
-                f"This loop goes on from the state that is loaded, but a {name} cannot go back there, so "
-                "every later loop is whole, even after a peek. To avoid that, use one reader by itself."
-            )
-        elif _is_petastorms(reader):
-            if reader.num_epochs is None or (is_first and _is_surely_unread(reader)):
-                return
-            deque(_to_the_end(reader), maxlen=0)  # It refuses to reset before its end.
-            # If the last run's thread were still alive, it would hand out row groups beside the new one.
-            reader.ventilator._ventilation_thread.join()
-            reader.reset()
-        elif hasattr(reader, "reset"):
-            try:
-                reader.reset()
-            except NotImplementedError:  # It wraps a reader of Petastorm's.
-                if not is_first and getattr(reader, "num_epochs", None) is not None:
-                    deque(_to_the_end(reader), maxlen=0)
-                    reader.reset()
-        elif not is_first and getattr(reader, "last_row_consumed", False):
+            return True
+        if getattr(reader, "_is_resuming", False):
             raise RuntimeError(
-                f"A {name} has no reset(), so it gives only one loop. Make a new one for each."
+                f"An earlier loop, perhaps a peek, went on from the states in this {type(reader).__name__} "
+                "and stopped early. It cannot go back there. Call its reset() to begin a whole loop, and "
+                "then load the states again if you want their rest. Or use petastorm_repeat.mix."
             )
-        elif not is_first and not hasattr(reader, "last_row_consumed"):
-            warn_caller(f"A {name} has no reset(), so this loop may lack the rows that earlier ones took.")
+        if _is_petastorms(reader):
+            if not (is_first and reader.num_epochs == 1 and _is_surely_unread(reader)):
+                _begin_one_epoch(reader)
+            return True
+        if not hasattr(reader, "reset"):
+            if not is_first and getattr(reader, "last_row_consumed", False):
+                raise self._one_loop_only()
+            return is_first or not isinstance(reader, Iterator)
+        try:
+            reader.reset()
+        except NotImplementedError:  # It wraps a reader of Petastorm's.
+            if is_first or getattr(reader, "num_epochs", None) is None:
+                return is_first
+            deque(_to_the_end(reader), maxlen=0)
+            reader.reset()
+        return True
+
+    def _one_loop_only(self) -> RuntimeError:
+        return RuntimeError(
+            f"A {type(self._reader).__name__} has no reset() that works at any time, so it gives only one "
+            "loop, and this one lacks the rows that an earlier one took. Make a new reader for each loop."
+        )
 
 
 class Repeated(Passes):
@@ -101,6 +109,8 @@ class Remade(Passes):
         except IndexError:
             reader = self._make()
         try:
+            if passes_of(reader) != 1:
+                _begin_one_epoch(reader)
             yield from _to_the_end(reader)
         finally:
             _close(reader)
@@ -128,28 +138,54 @@ def _to_the_end(reader: Any) -> Iterator[Any]:
         yield element
 
 
-def inexactness(reader: Any) -> str | None:
-    """Why no pass over this reader of Petastorm's can be trusted, and the remedy."""
+def _begin_one_epoch(reader: Any) -> None:
+    """Its own reset() works only at the end, and begins all its epochs with no sign of where each ends."""
+    ventilator = reader.ventilator
+    ventilator.stop()
+    deque(_to_the_end(reader), maxlen=0)  # the few row groups that were under way
+    ventilator._current_item_to_ventilate, ventilator._iterations_remaining = 0, 1
+    ventilator._stop_requested = reader.last_row_consumed = False
+    ventilator.start()
+
+
+def passes_of(reader: Any) -> int | None:
+    """The passes in one iteration. Petastorm's reader gives an epoch in each, and any other all it has."""
+    return reader.num_epochs if _is_petastorms(reader) else 1
+
+
+def may_be_shuffled(reader: Any) -> bool:
+    """A process pool gives its row groups as they arrive."""
     if not _is_petastorms(reader):
-        return None
-    if reader.num_epochs != 1:
-        return (
-            f"with num_epochs={reader.num_epochs!r}, Petastorm does not say where an epoch ends, so a "
-            "shuffle mixes them. Open it with num_epochs=1 and call .shuffle(k).repeat(n), or use "
-            "petastorm_repeat's reader."
-        )
-    pool = reader._workers_pool
-    worker = getattr(pool, "_worker", pool)
-    items = reader.ventilator._items_to_ventilate
+        return True
+    return bool(reader.ventilator._randomize_item_order or getattr(_worker(reader), "_shuffle_rows", True))
+
+
+def check_rows_stay_whole(reader: Any) -> None:
+    """Petastorm shuffles a row group anew for each of its reads, and then puts the parts together."""
+    if not _is_petastorms(reader):
+        return
+    items, worker = reader.ventilator._items_to_ventilate, _worker(reader)
     is_cut = any(item["shuffle_row_drop_partition"][1] > 1 or item["worker_predicate"] for item in items)
-    # A process pool does not show whether its workers shuffle rows.
-    if is_cut and getattr(worker, "_shuffle_rows", True):
-        return (
-            "if shuffle_rows is combined with a predicate or with shuffle_row_drop_partitions, Petastorm "
-            "loses, repeats or mixes up rows. Leave shuffle_rows off and call .shuffle(k), or use "
-            "petastorm_repeat's reader."
-        )
-    return None
+    # With a seed, its row reader shuffles alike each time.
+    if not is_cut or getattr(worker, "_shuffle_seed", None) is not None:
+        return
+    problem = (
+        "If shuffle_rows is combined with a predicate or with shuffle_row_drop_partitions, Petastorm loses, "
+        "repeats or mixes up rows. Leave shuffle_rows off and call .shuffle(k), or use petastorm_repeat's "
+        "reader."
+    )
+    if worker is None:
+        warn_caller(f"Petastorm's process pool does not show whether shuffle_rows is on. {problem}")
+    elif worker._shuffle_rows:
+        raise ValueError(problem)
+
+
+def _worker(reader: Any) -> Any:
+    """None for a process pool."""
+    pool = reader._workers_pool
+    return (
+        pool._workers[0]._worker_impl if hasattr(pool, "_results_queues") else getattr(pool, "_worker", None)
+    )
 
 
 def _is_petastorms(reader: Any) -> bool:

@@ -27,6 +27,7 @@ def test_it_ends_with_the_first_exhausted_reader(url):
     assert len(ids) < 33
 
 
+@pytest.mark.filterwarnings("ignore:WeightedSamplingReader weighs batches")
 @pytest.mark.parametrize("make", [make_reader, make_batch_reader])
 def test_until_all_are_exhausted_every_pass_is_exact(url, make):
     with WeightedSamplingReader(readers(url, make), [1, 1], until_all_exhausted=True) as mixture:
@@ -65,11 +66,11 @@ def test_rows_have_the_first_readers_field_order(url):
 
 
 def test_ngrams(url):
-    ngram = NGram({0: ["id"], 1: ["x"]}, 1, "id")
+    ngram = NGram({0: ["id"], 1: ["x"]}, 1, "id", span_row_groups=True)
     with WeightedSamplingReader(
         readers(url, schema_fields=ngram), [1, 1], until_all_exhausted=True
     ) as mixture:
-        assert [window[0].id + window[1].x for window in mixture] == [-1] * 29
+        assert [window[0].id + window[1].x for window in mixture] == [-1] * 31
 
 
 def test_bad_arguments(url):

@@ -44,16 +44,6 @@ def test_a_call_after_enumerate_is_as_on_a_plain_dataset(url, call):
     assert ours == plain != []
 
 
-def test_a_split_by_take_and_skip_warns_with_default_options(url):
-    with pytest.warns(UserWarning, match="in_pseudorandom_split"):
-        ids(url).skip(10)
-
-
-def test_interleave_over_two_epochs_warns(url):
-    with pytest.warns(UserWarning, match=r"interleave\(\) can mix"):
-        ids(url, num_epochs=2).interleave(tf.data.Dataset.from_tensors, cycle_length=4)
-
-
 @pytest.mark.parametrize("base", [lambda d: d, lambda d: d.take(20), lambda d: d.repeat(2).batch(2)])
 def test_a_child_never_changes_its_parent(url, base):
     options = {"shuffle_row_groups": False}
@@ -85,11 +75,47 @@ def test_a_mixture_keeps_its_readers_states_and_ragged_fields(url):
     head, state = ids_of(islice(first, 2)), first.state_dict()
     readers[0].load_state_dict(state)
     dataset = make_petastorm_dataset(WeightedSamplingReader(readers, [1, 1], until_all_exhausted=True))
-    with pytest.warns(UserWarning, match="every later loop is whole"):
-        batches = list(dataset)
+    batches = list(dataset)
     assert sorted(head + ids_of(batches)) == sorted(ROWS * 2)
     tokens = [row for batch in batches for row in batch.tokens.to_list()]
     assert tokens == [[i] * (1 + i % 3) for i in ids_of(batches)]
+
+
+def test_a_peek_does_not_silently_use_up_a_mixtures_states(url):
+    first, *readers = (make_reader(url, ["id"], num_epochs=99) for _ in range(3))
+    next(first)
+    readers[0].load_state_dict(first.state_dict())
+    mixture = WeightedSamplingReader(readers, [1, 1], until_all_exhausted=True)
+    dataset = make_petastorm_dataset(mixture)
+    next(iter(dataset))
+    with pytest.raises(tf.errors.OpError, match=r"Call its reset\(\)"):
+        next(iter(dataset))
+    mixture.reset()
+    assert sorted(ids_of(dataset.batch(999))) == sorted(ROWS * 198)
+
+
+class WithoutReset:
+    batched_output = False
+
+    def __init__(self, reader):
+        self.schema, self._reader = reader.schema, reader
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        return next(self._reader)
+
+
+def test_a_reader_that_cannot_be_rewound_gives_no_short_loop(url):
+    finite, endless = (
+        make_petastorm_dataset(WithoutReset(make_reader(url, ["id"], num_epochs=epochs)))
+        for epochs in (99, None)
+    )
+    next(iter(finite))
+    with pytest.raises(tf.errors.OpError, match="lacks the rows that an earlier one took"):
+        list(finite.batch(999))
+    assert [len(ids_of(endless.take(30))) for _ in range(2)] == [30, 30]
 
 
 def test_a_dataset_made_before_a_load_warns(url):

@@ -129,19 +129,53 @@ def test_two_iterators_at_once_need_a_function(petastorm, url):
 
 @pytest.mark.legacy
 @pytest.mark.parametrize(
-    ("options", "remedy"),
+    ("pool", "num_epochs", "as_function"),
     [
-        ({"num_epochs": 10}, "num_epochs=1 and call"),
-        ({"num_epochs": None}, "num_epochs=1 and call"),
-        ({"shuffle_rows": True, "shuffle_row_drop_partitions": 2}, "Leave shuffle_rows off"),
+        ("thread", 3, False),
+        ("thread", None, False),
+        ("dummy", None, True),
+        pytest.param("process", 3, False, marks=pytest.mark.slow),
     ],
 )
-def test_what_cannot_be_made_exact_is_said(petastorm, url, options, remedy):
-    with petastorm.make_batch_reader(url, **options) as reader, pytest.warns(UserWarning, match=remedy):
-        make_petastorm_dataset(reader)
+def test_each_epoch_of_petastorms_reader_is_exact(petastorm, url, pool, num_epochs, as_function):
+    made = []
+
+    def make():
+        made.append(
+            petastorm.make_batch_reader(url, reader_pool_type=pool, workers_count=2, num_epochs=num_epochs)
+        )
+        return made[-1]
+
+    dataset = make_petastorm_dataset(make if as_function else make()).unbatch().shuffle(500).batch(ROWS)
+    next(iter(dataset))
+    assert_exact_epochs(ids_of(dataset.take(4)), range(ROWS), num_epochs or 4)
+    for reader in made:
+        reader.stop()
 
 
 @pytest.mark.legacy
+def test_options_with_which_petastorm_loses_rows_are_refused(petastorm, url):
+    options = {"shuffle_rows": True, "shuffle_row_drop_partitions": 2, "seed": 1, "workers_count": 2}
+    with petastorm.make_batch_reader(url, **options) as reader:
+        assert sorted(ids_of(reader)) != list(range(ROWS))
+        with pytest.raises(ValueError, match="Leave shuffle_rows off"):
+            make_petastorm_dataset(reader)
+    with petastorm.make_reader(url, **options) as reader:
+        assert_exact_epochs(ids_of(make_petastorm_dataset(reader).batch(99)), range(ROWS), 1)
+
+
+@pytest.mark.legacy
+def test_only_an_unshuffled_reader_of_petastorms_can_be_split_or_sharded(petastorm, url):
+    with petastorm.make_batch_reader(url, shuffle_row_groups=False, workers_count=2) as reader:
+        dataset = make_petastorm_dataset(reader)
+        for parts in ([dataset.take(3), dataset.skip(3)], [dataset.shard(2, 0), dataset.shard(2, 1)]):
+            assert_exact_epochs([row for part in parts for row in ids_of(part)], range(ROWS), 1)
+    with petastorm.make_batch_reader(url) as reader, pytest.raises(ValueError, match="cur_shard"):
+        make_petastorm_dataset(reader).shard(2, 0)
+
+
+@pytest.mark.legacy
+@pytest.mark.filterwarnings("ignore:An NGram's windows stop")
 @pytest.mark.parametrize("as_ngram", [False, True])
 def test_elements_are_petastorms_in_either_mode(petastorm, shared_data, as_ngram):
     import petastorm.ngram
