@@ -21,7 +21,7 @@ from petastorm_repeat._columns.buffers import (
     owner_of,
 )
 from petastorm_repeat._columns.leaves import EACH, Leaf
-from petastorm_repeat._columns.nulls import null_problem, warn_of_nan, with_nan
+from petastorm_repeat._columns.nulls import null_problem, with_nan
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ def _from_arrow(array: pa.Array, leaf: Leaf) -> Flat:
     lengths: list[np.ndarray] = []
     for step in (*(leaf.path or (EACH,) * len(leaf.shape)), None):
         if step is None and leaf.dtype.kind == "f":
-            array = with_nan(array, leaf.column)
+            array = with_nan(array)
         nulls = null_mask(array)
         if nulls is not None:
             raise null_error(leaf, _row_of(int(nulls.argmax()), lengths))
@@ -155,7 +155,6 @@ def _checked(flat: Flat) -> Flat:
             )
     if isinstance(flat.values, np.ndarray) and flat.values.dtype == object:
         if flat.leaf.dtype.kind == "f" and any(value is None for value in flat.values):
-            warn_of_nan(flat.leaf.column)
             nan = flat.leaf.dtype.type("nan")
             flat = replace(flat, values=object_column([nan if v is None else v for v in flat.values]))
         for index, value in enumerate(flat.values):

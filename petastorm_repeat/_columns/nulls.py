@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from petastorm_repeat._checks import warn_caller
 from petastorm_repeat._columns.block import CellError, Column, contiguous, object_column
 from petastorm_repeat._columns.buffers import is_list, list_parts, native_values, null_mask
 from petastorm_repeat._columns.cells import to_cells
@@ -16,37 +15,19 @@ from petastorm_repeat._columns.fields import declared_dtype
 from petastorm_repeat._columns.rebuilding import rebuild_lists, rebuild_struct
 from petastorm_repeat._schema.unischema import UnischemaField
 
-_warned: dict[str, object] = {}
 
-
-def warn_of_nan(name: str) -> None:
-    """Once for each column's name, however many threads and batches meet its nulls."""
-    mine = object()
-    if _warned.setdefault(name, mine) is not mine:
-        return
-    try:
-        warn_caller(
-            f"Column {name!r} has nulls among its floats, which become NaN in a tensor. Pass "
-            f"fill_nulls={{{name!r}: value}} to replace them; float('nan') keeps NaN with no warning."
-        )
-    except Warning:
-        del _warned[name]  # The user has made warnings errors, so it must be raised each time.
-        raise
-
-
-def with_nan(array: pa.Array, name: str) -> pa.Array:
+def with_nan(array: pa.Array) -> pa.Array:
     """NaN for each null float, at any depth. Null lists and structs stay null."""
     kind, nulls = array.type, null_mask(array)
     if pa.types.is_floating(kind) and nulls is not None:
-        warn_of_nan(name)
         values = native_values(array)
         assert values is not None
         return pa.array(np.where(nulls, values.dtype.type("nan"), values))
     if nulls is None and pa.types.is_struct(kind):
-        return rebuild_struct(kind, [with_nan(part, name) for part in array.flatten()], None)
+        return rebuild_struct(kind, [with_nan(part) for part in array.flatten()], None)
     if nulls is None and is_list(kind):
         offsets, elements = list_parts(array)
-        return rebuild_lists(kind, offsets, with_nan(elements, name), None)
+        return rebuild_lists(kind, offsets, with_nan(elements), None)
     return array
 
 
@@ -66,7 +47,7 @@ def null_problem(name: str, keys: Sequence[str] = ()) -> str:
 def tensor_cells(column: Column, field: UnischemaField) -> Sequence[Any]:
     """As `to_cells`, with no null left. Raises CellError, which names the part that has one."""
     if not isinstance(column, np.ndarray):
-        column = with_nan(contiguous(column), field.name)
+        column = with_nan(contiguous(column))
     elif column.dtype == object and declared_dtype(field).kind == "f":
         column = object_column([_cell_with_nan(cell, field, len(field.shape)) for cell in column])
     cells = to_cells(column, field)
@@ -78,7 +59,6 @@ def tensor_cells(column: Column, field: UnischemaField) -> Sequence[Any]:
 
 def _cell_with_nan(cell: Any, field: UnischemaField, axes: int) -> Any:
     if cell is None and not axes:
-        warn_of_nan(field.name)
         return declared_dtype(field).type("nan")
     if not (axes and isinstance(cell, np.ndarray) and cell.dtype == object):
         return cell

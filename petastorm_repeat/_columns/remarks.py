@@ -22,12 +22,11 @@ def with_remarks(field: pa.Field, refusal: str | None = None, caution: str | Non
     return field if new == old else pa.field(field.name, field.type, field.nullable, new or None)
 
 
-def with_caution(field: pa.Field, caution: str | None) -> pa.Field:
-    if caution is None:
+def with_caution(field: pa.Field, reason: str | None) -> pa.Field:
+    """The field, which is refused for this reason unless it has an earlier one."""
+    if reason is None:
         return field
-    return field.with_metadata(
-        {**(field.metadata or {}), _CAUTION: caution.encode(errors="backslashreplace")}
-    )
+    return field.with_metadata({_REFUSAL: reason.encode(errors="backslashreplace"), **(field.metadata or {})})
 
 
 def check_readable(schema: pa.Schema, names: Iterable[str]) -> None:

@@ -4,7 +4,7 @@ import pyarrow as pa
 import pytest
 
 from petastorm_repeat import TransformSpec, make_batch_reader, make_reader
-from petastorm_repeat._columns import CellError, infer_field, nulls, tensor_cells
+from petastorm_repeat._columns import CellError, infer_field, tensor_cells
 from tests.support.column_types import plain, tensor_values
 from tests.support.stores import write
 
@@ -16,11 +16,6 @@ frameworks = pytest.mark.parametrize(
         pytest.param("torch", marks=pytest.mark.slow),
     ],
 )
-
-
-@pytest.fixture(autouse=True)
-def never_warned(monkeypatch):
-    monkeypatch.setattr(nulls, "_warned", {})
 
 
 def tensors(framework, reader):
@@ -45,11 +40,9 @@ def tensors(framework, reader):
     [([0.5, None] * 3, [0.5, "nan"] * 3), ([[None, 0.5], [1, 2]], [["nan", 0.5], [1, 2]])],
     ids=["scalars", "lists"],
 )
-def test_a_null_float_is_nan_with_one_warning(tmp_path, framework, make, spec, stored, expected):
+def test_a_null_float_is_nan(tmp_path, framework, make, spec, stored, expected):
     path = write(tmp_path / "f", {"x": stored}, row_group_size=2)
-    with pytest.warns(UserWarning, match=r"fill_nulls=\{'x'") as caught:
-        assert tensors(framework, make(path, shuffle_row_groups=False, transform_spec=spec)) == expected
-    assert sum("fill_nulls" in str(each.message) for each in caught) == 1
+    assert tensors(framework, make(path, shuffle_row_groups=False, transform_spec=spec)) == expected
 
 
 @pytest.mark.slow
@@ -59,15 +52,14 @@ def test_null_floats_in_ragged_tensors(tmp_path, spec):
 
     path = write(tmp_path / "f", {"x": [[None, 0.5], [1.0]]})
     reader = make_reader(path, ragged_fields=["x"], transform_spec=spec)
-    with pytest.warns(UserWarning, match="fill_nulls"), DataLoader(reader, 2) as loader:
+    with DataLoader(reader, 2) as loader:
         assert [tensor_values(row) for row in next(iter(loader))["x"]] == [["nan", 0.5], [1.0]]
 
 
 @frameworks
-def test_a_fill_of_nan_gives_no_warning(tmp_path, framework, recwarn):
+def test_nan_is_a_fill_too(tmp_path, framework):
     path = write(tmp_path / "f", {"x": [0.5, None]})
     assert tensors(framework, make_reader(path, fill_nulls={"x": float("nan")})) == [0.5, "nan"]
-    assert not [each for each in recwarn if "fill_nulls" in str(each.message)]
 
 
 @frameworks
@@ -96,8 +88,7 @@ def test_cells_for_tensors():
         array = pa.array(values)
         return plain(tensor_cells(array, infer_field(pa.field("x", array.type))))
 
-    with pytest.warns(UserWarning, match="fill_nulls"):
-        assert cells([{"a": [0.5, None]}, {"a": []}]) == [{"a": [0.5, "nan"]}, {"a": []}]
+    assert cells([{"a": [0.5, None]}, {"a": []}]) == [{"a": [0.5, "nan"]}, {"a": []}]
     with pytest.raises(CellError, match=r"its part 'a\.b' has a null") as caught:
         cells([{"a": {"b": "x"}}, {"a": {"b": None}}])
     assert caught.value.row == 1

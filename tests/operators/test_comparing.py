@@ -212,8 +212,8 @@ def test_a_value_of_the_wrong_kind_is_refused_when_the_reader_is_made(tmp_path, 
             make_reader(tmp_path, **choice)
 
 
-def test_one_string_for_a_set_warns():
-    with pytest.warns(UserWarning, match="put it in a list"):
+def test_one_string_for_a_set_is_refused():
+    with pytest.raises(TypeError, match="put it in a list"):
         in_set("train", "split")
 
 

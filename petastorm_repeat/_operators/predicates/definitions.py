@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from petastorm_repeat._checks import warn_caller, whole_number
+from petastorm_repeat._checks import whole_number
 from petastorm_repeat._operators.predicates.conditions import Condition
 from petastorm_repeat._operators.predicates.split_hash import split_hash, subset_bounds
 from petastorm_repeat._operators.predicates.value_set import ValueSet
@@ -267,9 +267,9 @@ def membership(predicate: in_set | in_intersection) -> Condition:
 
 def _value_set(values: Iterable[Any]) -> ValueSet:
     if isinstance(values, str | bytes) and len(values) > 1:
-        warn_caller(
-            f"inclusion_values is {values!r:.80}, so each of its characters counts as a value. "
-            "To look for the whole of it, put it in a list."
+        raise TypeError(
+            f"inclusion_values must be a collection of values, but got the single value {values!r:.80}. "
+            "To look for it, put it in a list. To look for each of its characters, pass list() of it."
         )
     try:
         return ValueSet(values)

@@ -28,8 +28,8 @@ def case_cautions(files: Iterable[tuple[DataFile, Layout | None]]) -> dict[str, 
             if set(paths).isdisjoint(other_paths):
                 cautions[one[0]] = cautions[other[0]] = (
                     f"{paths[0]} has {'.'.join(one)!r} and {other_paths[0]} has {'.'.join(other)!r}. Names "
-                    "that differ in case are different columns, so each is null in the other's files. If "
-                    "they are one column, rewrite the files with one spelling."
+                    "that differ in case are different columns, so each would be null in the other's files. "
+                    "Rewrite the files with one spelling, or leave both out with schema_fields."
                 )
     return cautions
 

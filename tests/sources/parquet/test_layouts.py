@@ -193,7 +193,7 @@ def test_null_among_integer_folders(tmp_path, texts, values):
 def test_names_that_differ_in_case(tmp_path, files, words):
     for name, columns in files.items():
         write(tmp_path / name, columns | {"other": [0]})
-    with pytest.warns(UserWarning, match=words):
+    with pytest.raises(DataReadError, match=words):
         make_reader(tmp_path).stop()
     assert values_in(tmp_path, schema_fields=["other"]) == {"other": [0, 0]}
 
