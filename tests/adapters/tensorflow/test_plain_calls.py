@@ -105,6 +105,13 @@ def test_a_checkpoint_restores_behind_it(url, tmp_path, chain):
     assert_exact_epochs(head + ids_of(restored), range(ROWS), 3)
 
 
+def test_shuffled_batches_in_a_graph(url):
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        dataset = rows(url, num_epochs=None).batch(2).map(same).shuffle(5)
+        tensors = dataset.make_one_shot_iterator().get_next()
+        assert_exact_epochs(ids_of(session.run(tensors) for _ in range(ROWS)), range(ROWS), 2)
+
+
 def test_a_function_is_traced_once_however_often_its_call_is_made(url):
     dataset, traces = rows(url, num_epochs=2), []
     for step in (1, 10):
@@ -205,6 +212,7 @@ def test_ignore_errors_is_refused_where_it_would_never_end(url):
         ({}, lambda d: d.batch(4).take(1), lambda d: d.batch(4).skip(1)),
         ({}, lambda d: d.skip(4).take(4), lambda d: d.skip(8)),
         (STORED, lambda d: d.take(8), lambda d: d.shuffle(9).skip(8)),
+        (STORED, lambda d: d.take(8), lambda d: d.map(same, 2, deterministic=False).skip(8)),
         ({"num_epochs": None, **STORED}, lambda d: d.take(8), lambda d: d.skip(8)),
     ],
 )

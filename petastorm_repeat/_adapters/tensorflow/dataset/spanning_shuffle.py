@@ -13,7 +13,7 @@ from petastorm_repeat._adapters.tensorflow import private_api
 from petastorm_repeat._adapters.tensorflow.calls import as_written
 
 # An element's number lies below this, and above it lies a number that is drawn for each iteration.
-_NUMBERS, _DRAWS = 1 << 42, 1 << 20
+_NUMBERS, _DRAWS = 1 << 48, 1 << 14
 
 
 class Spacing(NamedTuple):
@@ -48,8 +48,9 @@ def shuffled(
         attributes = {"buffer_size": length_of(window), "seed": window, "seed2": 1}
         return private_api.apply_raw_op(tf.raw_ops.ShuffleDataset, marked, marked, **attributes)
 
-    draw = tf.data.Dataset.random(seed, rerandomize_each_iteration=reshuffles).take(1)
-    marks = draw.flat_map(as_written(lambda n: tf.data.Dataset.range(n % _DRAWS * _NUMBERS, tf.int64.max)))
+    # A one-shot iterator could not capture Dataset.random.
+    draw = tf.data.Dataset.range(_DRAWS).shuffle(_DRAWS, seed, reshuffles).take(1)
+    marks = draw.flat_map(as_written(lambda n: tf.data.Dataset.range(n * _NUMBERS, tf.int64.max)))
     result = (
         tf.data.Dataset.zip((marks, dataset))
         .group_by_window(as_written(window_of), as_written(mixed), window_size_func=as_written(length_of))

@@ -25,20 +25,24 @@ class Traits:
     batch_axes: int  # 0 if an element is a row
     cut: Cut
     may_be_unordered: bool  # by the option deterministic=False
-    has_parallel_call: bool = False  # that follows that option
+    has_parallel_call: bool  # that follows that option
 
     @classmethod
     def of(cls, chain: Chain) -> Traits:
         pipeline, names = chain.pipeline, [operation.name for operation in chain.operations]
         size = pipeline.batch.size if pipeline.batch and chain.spans_passes else chain.rows_per_element
+        is_unordered = any(options.deterministic is False for options in chain.options)
+        orders = {operation.deterministic for operation in chain.operations}
+        races = False in orders or (None in orders and is_unordered)
         return cls(
             pipeline.passes != 1,
-            chain.is_random,
-            pipeline.order.shuffle.is_random or any(shuffle.reshuffle for shuffle in chain.shuffles),
+            chain.is_random or races,
+            pipeline.order.shuffle.is_random or races or any(each.reshuffle for each in chain.shuffles),
             chain.is_sharded,
             (pipeline.batch is not None) + sum(name in BATCHING for name in names) - names.count("unbatch"),
             Cut.whole(chain.runtime, pipeline.order.parts, size or 1),
-            any(options.deterministic is False for options in chain.options),
+            is_unordered,
+            None in orders,
         )
 
     def after(self, call: str, arguments: Mapping[str, Any]) -> Traits:
@@ -51,11 +55,12 @@ class Traits:
         elif call in (*_MIXING, "repeat"):
             cut = cut.reordered()
         reshuffles = call == "shuffle" and arguments.get("reshuffle_each_iteration") is not False
+        races = self.may_race(call, arguments)
         return replace(
             self._noting_order(arguments),
             spans_epochs=self.spans_epochs or (call == "repeat" and count not in (0, 1)),
-            is_random=self.is_random or call == "shuffle",
-            varies=self.varies or reshuffles,
+            is_random=self.is_random or races or call == "shuffle",
+            varies=self.varies or races or reshuffles,
             is_sharded=self.is_sharded or (call == "shard" and not self.is_random),
             batch_axes=self.batch_axes + (call in BATCHING) - (call == "unbatch"),
             cut=cut,
