@@ -217,6 +217,18 @@ def test_one_string_for_a_set_is_refused():
         in_set("train", "split")
 
 
+@pytest.mark.parametrize("spell", [str, lambda value: str(value).lower()])
+def test_a_folders_text_is_not_taken_for_a_boolean(tmp_path, spell):
+    for value in (False, True):
+        write(tmp_path / f"is_test={spell(value)}" / "f", {"id": [int(value)]})
+    for mistaken in (lambda x: x, lambda x: not x, lambda x: x == 0):
+        predicate = in_reduce([in_lambda(["is_test"], mistaken), in_set([0, 1], "id")], all)
+        with pytest.raises(ValueError, match="takes 'is_test' for a boolean"):
+            make_reader(tmp_path, predicate=predicate)
+    assert kept(tmp_path, predicate=in_lambda(["is_test"], lambda x: x == spell(False))) == [0]
+    assert kept(tmp_path, predicate=in_set([False, True], "is_test")) == [0, 1]
+
+
 def test_a_split_of_text_with_nuls_is_the_same_by_row(tmp_path):
     write_ids(tmp_path, [20], text=lambda i: f"{i}\0")
     assert 0 < len(kept(tmp_path, predicate=in_pseudorandom_split([0.5, 0.5], 0, "text"))) < 20

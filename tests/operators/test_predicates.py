@@ -227,6 +227,8 @@ def test_faults_are_raised(url, make, predicate, kind, message):
         lambda: in_set([1], ["id"]),
         lambda: in_pseudorandom_split([0.5, 0.5], 2, "id"),
         lambda: in_pseudorandom_split([-0.5, 0.5], 0, "id"),
+        lambda: in_pseudorandom_split([80, 20], 0, "id"),
+        lambda: in_pseudorandom_split([1, 0.2], -1, "id"),
     ],
 )
 def test_bad_arguments(build):

@@ -58,8 +58,8 @@ class in_set(PredicateBase):
         predicate_field: A column of single values, by its name or its field.
 
     Raises:
-        TypeError: `inclusion_values` is not a collection of single values; or, while reading, the column
-            holds lists.
+        TypeError: `inclusion_values` is one string, or not a collection of single values; or, while reading,
+            the column holds lists.
         ValueError: `predicate_field` is neither a name nor a field; or, when the reader is made, a value is
             of a kind that the column cannot be compared with.
     """
@@ -209,7 +209,8 @@ class in_pseudorandom_split(PredicateBase):
         predicate_field: The column to hash, by its name or its field.
 
     Raises:
-        ValueError: A fraction is negative or no number, or there is no subset `subset_index`.
+        ValueError: A fraction is negative or no number, there is no subset `subset_index`, or fractions
+            that add up to more than 1 leave no room for it.
     """
 
     def __init__(
@@ -225,6 +226,12 @@ class in_pseudorandom_split(PredicateBase):
             raise ValueError(
                 f"subset_index must be below the number of fractions, {len(fractions)}, but got {index}. "
                 "Subsets are numbered from 0."
+            )
+        share, before = float(fractions[index]), sum(map(float, fractions[:index]))
+        if share > 1 or (share and before >= 1):
+            raise ValueError(
+                f"fraction_list must add up to 1 at most, but got {fraction_list!r}, which would give some "
+                "subset no rows. Divide the numbers by their sum."
             )
         self._low, self._high = subset_bounds(fractions, index % len(fractions))
         self._field = _field_name(predicate_field)

@@ -13,6 +13,7 @@ from petastorm_repeat._operators.fields import check_names, known_fields
 from petastorm_repeat._operators.predicates import PredicateBase, partition_verdict
 from petastorm_repeat._options import ReaderOptions
 from petastorm_repeat._schema.stored import ROWGROUPS_INDEX_KEY, load_indexes
+from petastorm_repeat._schema.unischema import UnischemaField
 from petastorm_repeat._sources.parquet import DataFile, Filters, Listing, Manifest, load_manifest
 from petastorm_repeat._sources.parquet.filters import ruled_out_by_predicate
 from petastorm_repeat._sources.parquet.manifest import stored_columns_of
@@ -139,7 +140,31 @@ def _file_verdicts(
             by_partition[partition] = partition_verdict(predicate, listing.partition_values(file), fields)
         return by_partition[partition]
 
+    if predicate is not None:
+        _check_boolean_folders(listing, predicate, fields)
     return {file.path: verdict(file) for file in listing.files}
+
+
+def _check_boolean_folders(listing: Listing, predicate: Any, fields: dict[str, UnischemaField]) -> None:
+    """Refuses a predicate that tells True from False, but not the texts that folders have for them."""
+    for name in set(predicate.get_fields()).intersection(listing.partition_schema.names):
+        texts = {listing.partition_scalar(file, name).as_py() for file in listing.files} - {None}
+        if not texts or not (texts <= {"true", "false"} or texts <= {"True", "False"}):
+            continue
+        spelling = ["true", "false"] if min(texts).islower() else ["True", "False"]
+        as_boolean = {**fields, name: UnischemaField(name, np.bool_, ())}
+        for file in {tuple(file.partition.items()): file for file in listing.files}.values():
+            values = listing.partition_values(file)
+            of_texts, of_booleans = (
+                {partition_verdict(predicate, {**values, name: value}, kinds) for value in pair}
+                for pair, kinds in ((spelling, fields), ([True, False], as_boolean))
+            )
+            if len(of_texts) < len(of_booleans):
+                raise ValueError(
+                    f"The predicate takes {name!r} for a boolean, but its folders record no type, so it is "
+                    f"the text {spelling[0]!r} or {spelling[1]!r}. Compare it with that text, or use "
+                    "in_set or filters, which convert it."
+                )
 
 
 def _selected_by_index(manifest: Manifest, selector: RowGroupSelectorBase) -> np.ndarray:
