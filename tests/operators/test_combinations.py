@@ -14,8 +14,6 @@ from hypothesis import strategies as st
 from petastorm_repeat import TransformSpec, make_batch_reader, make_reader
 from petastorm_repeat.predicates import in_lambda, in_negate, in_pseudorandom_split, in_reduce, in_set
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-
 
 def in_first_half(value):
     return int(hashlib.md5(str(value).encode()).hexdigest(), 16) % (2**63 - 1) < 2**62

@@ -11,7 +11,6 @@ from petastorm_repeat.predicates import in_set
 from tests.support.datasets import ids_of, write_ids
 from tests.support.stores import table_of, write
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 either_reader = pytest.mark.parametrize("make", [make_reader, make_batch_reader])
 DAY = datetime.date(2020, 1, 2)
 COLUMNS = {"id": [0, 1, 2, 3], "k": ["a b/c", "007", None, "é"], "day": [DAY, DAY, DAY, DAY.replace(day=3)]}
