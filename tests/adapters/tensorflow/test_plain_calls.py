@@ -105,6 +105,16 @@ def test_a_checkpoint_restores_behind_it(url, tmp_path, chain):
     assert_exact_epochs(head + ids_of(restored), range(ROWS), 3)
 
 
+def test_a_seed_that_is_no_constant(url):
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        unknown = tf.compat.v1.placeholder(tf.int64, [])
+        iterator = rows(url, num_epochs=2).shuffle(9, unknown).batch(99).make_initializable_iterator()
+        session.run(iterator.initializer, {unknown: 3})
+        assert_exact_epochs(session.run(iterator.get_next()).id.tolist(), range(ROWS), 2)
+        with pytest.raises(ValueError, match="constant seed"):
+            rows(url, num_epochs=2).shuffle(unknown, unknown)
+
+
 def test_shuffled_batches_in_a_graph(url):
     with tf.Graph().as_default(), tf.compat.v1.Session() as session:
         dataset = rows(url, num_epochs=None).batch(2).map(same).shuffle(5)

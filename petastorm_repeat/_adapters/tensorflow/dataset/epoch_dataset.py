@@ -109,12 +109,13 @@ class EpochDataset(PlainDataset):
         chain, size = self._chain, integer(buffer_size)
         if size == tf.data.UNKNOWN_CARDINALITY:
             size = WHOLE_EPOCH
-        if seed is not None and integer(seed) is None and self._traits.spans_epochs and not self._spacing():
+        has_open_seed = seed is not None and integer(seed) is None
+        if has_open_seed and self._traits.spans_epochs and (size is None or not self._spacing()):
             raise ValueError(
-                f"shuffle() over epochs of unknown length needs a constant seed, but got {seed!r}. Pass a "
-                "Python integer, or none."
+                f"This shuffle() over several epochs needs a constant seed, but got {seed!r}. Pass a Python "
+                "integer, or none."
             )
-        if (size is not None and size < 1) or (seed is not None and integer(seed) is None):
+        if (size is not None and size < 1) or has_open_seed:
             return self._plainly("shuffle", buffer_size, seed, reshuffle_each_iteration, name)
         reshuffle = reshuffle_each_iteration is None or bool(reshuffle_each_iteration)
         operator = fusing.shuffle_operator(chain, min(size or 1, WHOLE_EPOCH), integer(seed), reshuffle)
