@@ -212,9 +212,21 @@ def test_a_value_of_the_wrong_kind_is_refused_when_the_reader_is_made(tmp_path, 
             make_reader(tmp_path, **choice)
 
 
-def test_one_string_for_a_set_warns():
-    with pytest.warns(UserWarning, match="put it in a list"):
+def test_one_string_for_a_set_is_refused():
+    with pytest.raises(TypeError, match="put it in a list"):
         in_set("train", "split")
+
+
+@pytest.mark.parametrize("spell", [str, lambda value: str(value).lower()])
+def test_a_folders_text_is_not_taken_for_a_boolean(tmp_path, spell):
+    for value in (False, True):
+        write(tmp_path / f"is_test={spell(value)}" / "f", {"id": [int(value)]})
+    for mistaken in (lambda x: x, lambda x: not x, lambda x: x == 0):
+        predicate = in_reduce([in_lambda(["is_test"], mistaken), in_set([0, 1], "id")], all)
+        with pytest.raises(ValueError, match="takes 'is_test' for a boolean"):
+            make_reader(tmp_path, predicate=predicate)
+    assert kept(tmp_path, predicate=in_lambda(["is_test"], lambda x: x == spell(False))) == [0]
+    assert kept(tmp_path, predicate=in_set([False, True], "is_test")) == [0, 1]
 
 
 def test_a_split_of_text_with_nuls_is_the_same_by_row(tmp_path):
