@@ -46,20 +46,39 @@ def rows_in(add):
     return json.loads(add["stats"])["numRecords"]
 
 
-def delete_by_vectors(folder, choose):
+def z85(data):
+    return base64.b85encode(data, pad=True).translate(_Z85).decode()
+
+
+def write_vector(folder, positions, storage="u", prefix=""):
+    """Returns its description in the log."""
+    positions, name = BitMap64(map(int, positions)), uuid.uuid4()
+    data = struct.pack("<I", _MAGIC) + positions.serialize()
+    vector = {"storageType": storage, "sizeInBytes": len(data), "cardinality": len(positions)}
+    if storage == "i":
+        return vector | {"pathOrInlineDv": z85(data)}
+    path = Path(folder, prefix, f"deletion_vector_{name}.bin")
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(b"\1" + struct.pack(">I", len(data)) + data + struct.pack(">I", zlib.crc32(data)))
+    return vector | {
+        "pathOrInlineDv": prefix + z85(name.bytes) if storage == "u" else path.as_uri(),
+        "offset": 1,
+    }
+
+
+def delete_by_vectors(folder, choose, **storage):
     """`choose(add)` gives the positions in a file that are deleted from now on."""
     actions = []
     for add in live_files(folder).values():
-        if not (positions := BitMap64(map(int, choose(add)))):
-            continue
-        name, data = uuid.uuid4(), struct.pack("<I", _MAGIC) + positions.serialize()
-        framed = b"\1" + struct.pack(">I", len(data)) + data + struct.pack(">I", zlib.crc32(data))
-        Path(folder, f"deletion_vector_{name}.bin").write_bytes(framed)
-        text = base64.b85encode(name.bytes).translate(_Z85).decode()
-        vector = {"storageType": "u", "pathOrInlineDv": text, "offset": 1}
-        vector |= {"sizeInBytes": len(data), "cardinality": len(positions)}
-        actions += [{"remove": add | {"deletionTimestamp": 0}}, {"add": add | {"deletionVector": vector}}]
+        if len(positions := list(choose(add))):
+            vector = write_vector(folder, positions, **storage)
+            actions += [{"remove": add | {"deletionTimestamp": 0}}, {"add": add | {"deletionVector": vector}}]
     commit(folder, {"commitInfo": {"operation": "DELETE"}}, *actions)
+
+
+def require_features(folder, *names):
+    features = dict.fromkeys(["readerFeatures", "writerFeatures"], names)
+    commit(folder, {"protocol": {"minReaderVersion": 3, "minWriterVersion": 7, **features}})
 
 
 def change_fields(folder, change):

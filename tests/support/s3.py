@@ -29,6 +29,7 @@ _ERRORS = {
     "throttle": (503, "SlowDown"),
     "server_error": (500, "InternalError"),
     "deny": (403, "AccessDenied"),
+    "expired": (400, "ExpiredToken"),
 }
 # What moto_server runs, on a port of the system's choice. It ends when its parent closes the pipe.
 _SERVE = """
@@ -106,8 +107,9 @@ class Request(NamedTuple):
 class FaultProxy(Endpoint):
     """Forwards to `server` after `latency` seconds.
 
-    `fault(request)` is asked about each request, one at a time, and returns None, "deny" or one of
-    PASSING_FAULTS. `bytes_per_second` limits each connection. With `remember=True` a repeated read is
+    `fault(request)` is asked about each request, one at a time, and returns None, "deny", "stall" or one
+    of PASSING_FAULTS. Once `valid_key` is set, every other access key has expired.
+    `bytes_per_second` limits each connection. With `remember=True` a repeated read is
     answered from memory: moto loads a whole object for every range, which would be all a benchmark measures.
     """
 
@@ -115,6 +117,7 @@ class FaultProxy(Endpoint):
         self.upstream, self.latency, self.fault = server, latency, fault
         self.bytes_per_second = bytes_per_second
         self.answers = {} if remember else None
+        self.valid_key, self.closing = None, threading.Event()
         self.requests, self.faults, self.bytes_sent = [], [], 0
         self.in_flight = self.most_at_once = 0
         self.lock, self.connections = threading.Lock(), set()
@@ -128,6 +131,7 @@ class FaultProxy(Endpoint):
         return self
 
     def __exit__(self, *error):
+        self.closing.set()
         self._server.shutdown()
         for connection in list(self.connections):
             with contextlib.suppress(OSError):
@@ -174,12 +178,17 @@ class _Handler(BaseHTTPRequestHandler):
         with proxy.lock:
             proxy.requests.append(request)
             fault = proxy.fault and proxy.fault(request)
+            if proxy.valid_key and f"Credential={proxy.valid_key}/" not in self.headers["Authorization"]:
+                fault = "expired"
             proxy.faults += [fault] if fault else []
             proxy.in_flight += 1
             proxy.most_at_once = max(proxy.most_at_once, proxy.in_flight)
         try:
             time.sleep(proxy.latency)
-            if fault == "reset":
+            if fault == "stall":
+                proxy.closing.wait()
+                self.close_connection = True
+            elif fault == "reset":
                 self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
                 self.close_connection = True
             elif fault in _ERRORS:

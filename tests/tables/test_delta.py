@@ -158,9 +158,6 @@ def test_a_vacuumed_file_is_a_clear_error(table):
     for read in (lambda: list(reader), lambda: make_reader(table)):
         with pytest.raises(DataReadError, match=r"part.parquet was removed after this version.*VACUUM"):
             read()
-    next(table.glob("deletion_vector_*")).unlink()
-    with pytest.raises(DataReadError, match=r"deletion_vector_.*VACUUM"):
-        make_reader(table)
 
 
 def test_a_version_whose_log_has_expired_is_a_clear_error(table):
@@ -171,13 +168,18 @@ def test_a_version_whose_log_has_expired_is_a_clear_error(table):
         make_reader(table, table_version=0)
 
 
-@pytest.mark.parametrize("feature", ["teleport", "variantShredding-preview"])
-def test_an_unknown_reader_feature_is_refused_by_name(table, feature):
-    features = dict.fromkeys(
-        ["readerFeatures", "writerFeatures"], ("deletionVectors", "variantType", feature)
-    )
-    delta.commit(table, {"protocol": {"minReaderVersion": 3, "minWriterVersion": 7, **features}})
-    with pytest.raises(ValueError, match=f"needs what this reader lacks.*{feature}"):
+@pytest.mark.parametrize(
+    ("feature", "message"),
+    [
+        ("teleport", "needs what this reader lacks.*teleport"),
+        ("variantShredding-preview", "needs what this reader lacks.*variantShredding-preview"),
+        ("catalogManaged", "has the feature catalogManaged: only its catalog"),
+        ("catalogOwned-preview", "has the feature catalogOwned-preview: only its catalog"),
+    ],
+)
+def test_a_feature_that_cannot_be_read_is_refused_by_name(table, feature, message):
+    delta.require_features(table, "deletionVectors", "variantType", feature)
+    with pytest.raises(ValueError, match=message):
         make_reader(table)
 
 
@@ -268,21 +270,18 @@ def test_only_the_whole_table_is_read_and_none_is_written_to(tmp_path):
     for call in (make_batch_reader, lambda url: write_dataset(url / "t", schema, [{"id": 1}])):
         with pytest.raises(ValueError, match="is a table in Delta Lake format"):
             call(tmp_path)
-    assert ids_in(DeltaTable(tmp_path / "t").file_uris()) == [1]  # With nothing to warn of.
+    assert ids_in(DeltaTable(tmp_path / "t").file_uris()) == [1]
     with pytest.raises(ValueError, match="needs a Delta or Iceberg table"):
         make_reader(DeltaTable(tmp_path / "t").file_uris(), table_version=0)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_forked_child_reads_but_cannot_open(table):
+def test_a_forked_child_reads_and_opens(table):
     reader = make_reader(table)
 
     def child():
         assert sorted(row.id for row in reader) == LIVE
-        with pytest.raises(RuntimeError, match="before the fork"):
-            make_reader(table)
-        with pytest.warns(UserWarning, match="cannot be checked"):
-            assert len(ids_in([table / "part.parquet"])) == 60
+        assert ids_in(table) == LIVE
 
     process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
     process.start()
@@ -291,14 +290,13 @@ def test_a_forked_child_reads_but_cannot_open(table):
 
 
 def test_without_the_extra_the_error_says_what_to_install(table, monkeypatch):
-    for library, ours in (("deltalake", "delta"), ("pyiceberg.conversions", "iceberg")):
+    for library in ("deltalake", "pyroaring", "pyiceberg.conversions"):
         monkeypatch.setitem(sys.modules, library, None)
-        monkeypatch.delitem(sys.modules, f"petastorm_repeat._sources.tables.{ours}", raising=False)
+    monkeypatch.delitem(sys.modules, "petastorm_repeat._sources.tables.iceberg", raising=False)
     for url, extra in ((table, "delta"), (table / "v1.metadata.json", "iceberg")):
         with pytest.raises(ModuleNotFoundError, match=rf"pip install 'petastorm_repeat\[{extra}\]'"):
             make_reader(url)
-    with pytest.warns(UserWarning, match="cannot be checked.*pip install"):
-        assert len(ids_in([table / "part.parquet"])) == 60
+    assert ids_in(table, table_version=0) == list(range(60))  # Only a vector needs a library.
 
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "v0_2_0" / "table"

@@ -50,7 +50,7 @@ def test_the_validator_agrees(table):
 
 @pytest.mark.parametrize("key", ["id", "row"])
 def test_the_validator_catches_a_reader_that_ignores_deletes(folder, monkeypatch, key):
-    monkeypatch.setattr(our_delta, "_deleted", lambda table: {})
+    monkeypatch.setattr(our_delta.DeltaFile, "deleted_positions", lambda *_: our_delta.NONE_DELETED)
     with make_reader(folder, row_id_field="row") as reader, pytest.raises(AssertionError):
         assert_exact_epochs(reader, key, reader)
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from pyiceberg.expressions import And, EqualTo, GreaterThan
 from pyiceberg.io.fsspec import FsspecFileIO
 from pyiceberg.manifest import DataFile, DataFileContent, FileFormat
 from pyiceberg.transforms import IdentityTransform, TruncateTransform
@@ -155,14 +156,14 @@ def test_partitions_of_every_type(tmp_path):
         assert make_reader(table, filters=[(name, "=", value)]).num_rows == 1
 
 
-def add_file(table, path, file_format=FileFormat.PARQUET, partition=()):
+def add_file(table, path, file_format=FileFormat.PARQUET, partition=(), wrong_by=0):
     file = DataFile.from_args(
         content=DataFileContent.DATA,
         file_path=str(path),
         file_format=file_format,
         partition=Record(*partition),
         record_count=1,
-        file_size_in_bytes=path.stat().st_size,
+        file_size_in_bytes=path.stat().st_size + wrong_by,
     )
     with table.transaction() as change, change.update_snapshot().fast_append() as append:
         append.append_data_file(file)
@@ -199,15 +200,39 @@ def test_a_table_with_no_snapshot_is_empty(tmp_path):
     assert (list(reader), list(reader.schema.fields), reader.table_version) == ([], ["id", "k"], None)
 
 
-@pytest.mark.parametrize("change", ["delete", "rename"])
-def test_the_list_of_files_warns_once_it_misleads(tmp_path, change):
+@pytest.mark.parametrize("change", ["delete", "rewrite", "rename"])
+def test_the_list_of_files_is_refused_once_it_misleads(tmp_path, change):
     table = new_table(tmp_path, rows([0]).schema)
     table.append(rows(range(3)))
     files = [task.file.file_path for task in table.scan().plan_files()]
     assert ids_in(files) == [0, 1, 2]
     if change == "delete":
         delete_positions(table, lambda _: [0])
+    elif change == "rewrite":
+        table.delete("id = 0")
     else:
         table.update_schema().rename_column("k", "key").commit()
-    with pytest.warns(UserWarning, match="It has deletes or mapped columns.*pyiceberg Table"):
-        assert ids_in(files) == [0, 1, 2]
+    with pytest.raises(
+        ValueError, match=r"lie in the Iceberg table.*\. (It deletes|\S+ is no part|It has ren)"
+    ):
+        make_reader(files)
+
+
+def test_a_scan_filters_on_names_with_dots_and_on_defaults(tmp_path):
+    written = pa.table({"id": [1, 2, 3], "sepal.length": [1.0, 5.0, 6.0], "s": [{"x": i} for i in (7, 7, 8)]})
+    table = new_table(tmp_path, written.schema)
+    table.append(written)
+    table.update_schema().add_column("n", LongType(), default_value=42).commit()
+    scan = table.scan(And(GreaterThan("sepal.length", 2.0), EqualTo("s.x", 7), EqualTo("n", 42)))
+    assert stored(scan).to_pylist() == [{"id": 2, "sepal.length": 5.0, "s": {"x": 7}, "n": 42}]
+
+
+@pytest.mark.parametrize("wrong_by", [-4, 4])
+def test_a_wrong_size_in_a_manifest_is_passed_over_if_the_rows_agree(tmp_path, wrong_by):
+    table, path = new_table(tmp_path, pa.schema({"id": pa.int64()})), tmp_path / "added.parquet"
+    pq.write_table(pa.table({"id": [30]}, table.schema().as_arrow()), path)
+    add_file(table, path, wrong_by=wrong_by)
+    assert ids_in(table) == table.scan().to_arrow()["id"].to_pylist() == [30]
+    pq.write_table(pa.table({"id": range(20)}, table.schema().as_arrow()), path)
+    with pytest.raises(DataReadError, match=r"added.parquet was changed from"):
+        make_reader(table)

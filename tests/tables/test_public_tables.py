@@ -65,7 +65,9 @@ def test_a_local_metadata_file_leads_to_no_other_store(shared_data):
 
 
 @pytest.mark.parametrize("name", ["log-replay-dv-key-cases", "data-reader-timestamp_ntz-id-mode"])
-def test_the_list_of_a_tables_files_reads_with_a_warning(shared_data, name):
+def test_the_list_of_a_tables_files_is_refused(shared_data, name):
     files = DeltaTable(shared_data / "delta" / name / "delta").file_uris()
-    with pytest.warns(UserWarning, match="It has deletes or mapped columns.*own folder or a DeltaTable"):
-        assert make_reader(files).num_rows == sum(pq.read_metadata(file).num_rows for file in files)
+    with pytest.raises(
+        ValueError, match=r"(It deletes 3 of the rows|mapped columns).*own folder or a DeltaTable"
+    ):
+        make_reader(files)

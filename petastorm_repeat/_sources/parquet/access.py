@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import os
 import pickle
-from collections.abc import Hashable, Iterator, Sequence
-from typing import Any
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import partial
+from typing import Any, TypeAlias, TypeVar
 
 import pyarrow as pa
 import pyarrow.fs as pafs
@@ -17,30 +19,51 @@ from petastorm_repeat._sources.parquet.fsspec_stores import (
     is_hidden_folder,
     read_range,
 )
-from petastorm_repeat._sources.parquet.retries import in_parallel, is_refusal, with_retries
+from petastorm_repeat._sources.parquet.retries import (
+    Abandoned,
+    in_parallel,
+    is_refusal,
+    refuses_keys,
+    with_retries,
+)
+from petastorm_repeat._sources.parquet.s3 import without_retries
+from petastorm_repeat.errors import DataReadError
+
+Renew: TypeAlias = Callable[[], pafs.FileSystem]
+_Result = TypeVar("_Result")
 
 _UNWRITTEN = bytes.fromhex("9d3be07a51c48ef5")
+_RENEWALS = 2  # for one request: the first may bring keys that someone else has kept for too long
+_S3_TRIES = 3  # what pyarrow's S3 client would make of each of ours
 _inherited: list[Any] = []  # a parent process's clients: closing one would end the parent's connections
 
 
 class Store:
-    """Every request is retried after passing faults. Safe in threads, after a fork and in a pickle."""
+    """Every request is retried after passing faults. Safe in threads, after a fork and in a pickle.
 
-    def __init__(self, filesystem: pafs.FileSystem):
-        self._filesystem = filesystem
-        self._pid = os.getpid()
-        self._handles: dict[str, pa.NativeFile] = {}
+    `renew` gives a client with new credentials, when the store has refused the present ones.
+    """
+
+    def __init__(self, filesystem: pafs.FileSystem, renew: Renew | None = None):
+        self._client, self._renew = _Client(filesystem), renew
+        self._pid, self._lock = os.getpid(), threading.Lock()
         self.is_local = isinstance(filesystem, pafs.LocalFileSystem)
         self.threads = 8 if self.is_local else 32
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Store, (self._filesystem,)
+        if self._renew is None or self.is_local:
+            return Store, (self._client.filesystem,)
+        import cloudpickle  # The user's function may be a lambda.
+
+        return _renewing_store, (self._client.filesystem, cloudpickle.dumps(self._renew))
 
     @property
     def filesystem(self) -> pafs.FileSystem:
-        if self._pid != os.getpid():
-            self._leave_parents_connections()
-        return self._filesystem
+        return self._own_client().filesystem
+
+    @property
+    def can_renew(self) -> bool:
+        return self._renew is not None
 
     @property
     def lists_folders(self) -> bool:
@@ -59,26 +82,90 @@ class Store:
         """What a folder holds; None if there is no such folder."""
         if self.is_local:
             return list(_walk(folder, recursive)) if os.path.isdir(folder) else None
-        return with_retries(lambda: self._entries(folder, recursive))
+        return self._ask(lambda client: client.entries(folder, recursive))
 
     def infos(self, paths: Sequence[str]) -> list[pafs.FileInfo]:
         if self.is_local:
             return self.filesystem.get_file_info(list(paths))
         return in_parallel(
-            lambda path: with_retries(lambda: self.filesystem.get_file_info(path)), paths, self.threads
+            lambda path: self._ask(lambda client: client.filesystem.get_file_info(path)), paths, self.threads
         )
 
     def version(self, path: str) -> tuple[int, Hashable]:
         """The file's size now, and a stamp that changes when it is rewritten. Never from a cache."""
-        return with_retries(lambda: self._version(path))
+        return self._ask(lambda client: client.version(path), is_reading=True)
 
     def read(self, path: str, start: int, stop: int) -> pa.Buffer:
-        return with_retries(lambda: self._read(path, start, stop))
+        return self._ask(lambda client: client.read(path, start, stop), is_reading=True)
+
+    def open(self, path: str) -> pa.NativeFile:
+        """For another library to read. Only the opening is retried here."""
+        return self._ask(lambda client: client.filesystem.open_input_file(path))
 
     def release(self) -> None:
-        self._handles = {}
+        self._client.handles = {}
 
-    def _entries(self, folder: str, recursive: bool) -> list[pafs.FileInfo] | None:
+    def _ask(self, request: Callable[[_Client], _Result], *, is_reading: bool = False) -> _Result:
+        client = self._own_client()
+        lacks_retries = is_reading and client.reading is not client.filesystem
+        tries = _S3_TRIES if lacks_retries else 1
+        # S3 also refuses a machine whose clock is off, and its client learns the time from that.
+        for _ in range(_RENEWALS if self._renew else int(lacks_retries)):
+            client = self._own_client()
+            try:
+                return with_retries(partial(request, client), tries)
+            except OSError as error:
+                if not refuses_keys(error):
+                    raise
+                self._replace(client, error)
+        return with_retries(partial(request, self._own_client()), tries)
+
+    def _replace(self, refused: _Client, refusal: OSError) -> None:
+        with self._lock:
+            if self._renew is None or self._client is not refused:  # Another thread may have been first.
+                return
+            try:
+                self._client = _Client(with_retries(self._renew))
+            except Abandoned:
+                raise
+            except Exception as error:
+                raise DataReadError(
+                    f"The store refused its credentials ({refusal}), and asking for new ones failed with "
+                    f"{error!r}. Check the function in storage_options, or the table's catalog."
+                ) from error
+
+    def _own_client(self) -> _Client:
+        """Two processes on one pooled socket would read each other's answers."""
+        if self._pid != os.getpid():
+            _inherited.append(self._client)
+            filesystem = self._client.filesystem
+            if not self.is_local:
+                # One that cannot be pickled is the user's own Python object, and is kept as it is.
+                with contextlib.suppress(pickle.PicklingError, TypeError, AttributeError):
+                    filesystem = pickle.loads(pickle.dumps(filesystem))
+            self._client, self._lock, self._pid = _Client(filesystem), threading.Lock(), os.getpid()
+        return self._client
+
+
+def _renewing_store(filesystem: pafs.FileSystem, renew: bytes) -> Store:
+    return Store(filesystem, pickle.loads(renew))
+
+
+class _Client:
+    """One set of credentials, in one process. It makes each request once."""
+
+    def __init__(self, filesystem: pafs.FileSystem):
+        self.filesystem, self._reading = filesystem, None
+        self.handles: dict[str, pa.NativeFile] = {}
+
+    @property
+    def reading(self) -> pafs.FileSystem:
+        """For data. A listing keeps the client's own retries, which repeat one page and not all."""
+        if self._reading is None:
+            self._reading = without_retries(self.filesystem)
+        return self._reading
+
+    def entries(self, folder: str, recursive: bool) -> list[pafs.FileInfo] | None:
         filesystem = self.filesystem
         try:
             return filesystem.get_file_info(pafs.FileSelector(folder, recursive=recursive))
@@ -98,13 +185,13 @@ class Store:
                 return None
             raise
 
-    def _version(self, path: str) -> tuple[int, Hashable]:
-        filesystem = self.filesystem
+    def version(self, path: str) -> tuple[int, Hashable]:
+        filesystem = self.reading
         if filesystem.type_name == "s3":
             # Opening is one HEAD request, and unlike get_file_info it gives the ETag. The handle
             # holds no connection, so it is kept to spare later reads a HEAD of their own.
             handle = filesystem.open_input_file(path)
-            self._handles.setdefault(path, handle)
+            self.handles.setdefault(path, handle)
             headers = handle.metadata()
             return handle.size(), headers.get("ETag") or headers.get("Last-Modified")
         wrapped = fsspec_behind(filesystem)
@@ -115,9 +202,9 @@ class Store:
             raise FileNotFoundError(path)
         return info.size, info.mtime_ns
 
-    def _read(self, path: str, start: int, stop: int) -> pa.Buffer:
-        filesystem = self.filesystem
-        if (handle := self._handles.get(path)) is not None:
+    def read(self, path: str, start: int, stop: int) -> pa.Buffer:
+        filesystem = self.reading
+        if (handle := self.handles.get(path)) is not None:
             data = _read_whole(handle, start, stop)
         elif (wrapped := fsspec_behind(filesystem)) is not None:
             data = pa.py_buffer(read_range(wrapped, path, start, stop))
@@ -125,20 +212,10 @@ class Store:
             with filesystem.open_input_file(path) as opened:
                 data = _read_whole(opened, start, stop)
         if data is None or data.size != stop - start:
-            if self._version(path)[0] < stop:
+            if self.version(path)[0] < stop:
                 raise ValueError("the file has become shorter")
             raise OSError(f"the store sent fewer than the {stop - start} bytes that were asked for")
         return data
-
-    def _leave_parents_connections(self) -> None:
-        """Two processes on one pooled socket would read each other's answers."""
-        _inherited.append((self._filesystem, self._handles))
-        self._handles = {}
-        if not self.is_local:
-            # One that cannot be pickled is the user's own Python object, and is kept as it is.
-            with contextlib.suppress(pickle.PicklingError, TypeError, AttributeError):
-                self._filesystem = pickle.loads(pickle.dumps(self._filesystem))
-        self._pid = os.getpid()
 
 
 def _walk(folder: str, recursive: bool) -> Iterator[pafs.FileInfo]:
@@ -169,14 +246,15 @@ def _read_whole(file: pa.NativeFile, start: int, stop: int) -> pa.Buffer | None:
 
     pyarrow's S3 client reports a full read after a well-formed answer that is too short, and leaves the
     rest of the buffer as it was. So a few bytes more are asked for, which must overwrite a marker. At the
-    file's end its last byte must: that of a Parquet file is never the marker's.
+    file's end its last byte must, and if that equals the marker, another marker is tried.
     """
     if stop > file.size():
         return None
     has_room = stop + len(_UNWRITTEN) <= file.size()
-    marker = _UNWRITTEN if has_room else _UNWRITTEN[-1:]
-    buffer = pa.allocate_buffer(stop - start + (len(marker) if has_room else 0))
-    ending = memoryview(buffer).cast("B")[-len(marker) :]
-    ending[:] = marker
-    count = file.get_stream(start, buffer.size).readinto(buffer)
-    return buffer.slice(0, stop - start) if count == buffer.size and ending != marker else None
+    for marker in [_UNWRITTEN] if has_room else [_UNWRITTEN[-1:], _UNWRITTEN[:1]]:
+        buffer = pa.allocate_buffer(stop - start + (len(marker) if has_room else 0))
+        ending = memoryview(buffer).cast("B")[-len(marker) :]
+        ending[:] = marker
+        if file.get_stream(start, buffer.size).readinto(buffer) == buffer.size and ending != marker:
+            return buffer.slice(0, stop - start)
+    return None

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from petastorm_repeat._sources.parquet.file_bytes import DataFile, changed, in_words, unreachable
 from petastorm_repeat._sources.parquet.groups import GroupReader, UnfitValueError
+from petastorm_repeat._sources.parquet.retries import Abandoned
 from petastorm_repeat.errors import DataReadError
 
 
 def explain(error: Exception, file: DataFile, place: str, reader: GroupReader | None) -> Exception:
-    if isinstance(error, DataReadError):
+    if isinstance(error, DataReadError | Abandoned):
         return error
     if isinstance(error, FileNotFoundError) or "NO_SUCH_KEY" in str(error):
         return changed(file, "removed")
@@ -22,8 +23,8 @@ def explain(error: Exception, file: DataFile, place: str, reader: GroupReader | 
         # A file that was swapped looks damaged when it is read by its predecessor's footer.
         try:
             reader.source.check_unchanged()
-        except DataReadError as swap:
-            return swap
+        except (DataReadError, Abandoned) as cause:
+            return cause
         except FileNotFoundError:
             return changed(file, "removed")
         except Exception:

@@ -34,6 +34,16 @@ class DataFile:
     )
 
 
+class ResizedError(DataReadError):
+    size: int
+
+
+def _resized(file: DataFile, size: int) -> ResizedError:
+    error = ResizedError(*changed(file, f"changed from {file.size} to {size} bytes").args)
+    error.size = size
+    return error
+
+
 def changed(file: DataFile, how: str) -> DataReadError:
     return DataReadError(f"{file.path} was {how} {file.after_change}")
 
@@ -76,8 +86,8 @@ class LocalSource:
     def check_unchanged(self) -> None:
         now = os.stat(self._file.path)
         if now.st_size != self._file.size:
-            raise changed(self._file, f"changed from {self._file.size} to {now.st_size} bytes")
-        # pyarrow's listing has whole seconds on some systems, and a table's log has no time to trust.
+            raise _resized(self._file, now.st_size)
+        # pyarrow's listing has whole seconds on some systems.
         if self._file.mtime_ns not in (None, now.st_mtime_ns, now.st_mtime_ns // 10**9 * 10**9):
             raise changed(self._file, "rewritten")
 
@@ -102,7 +112,7 @@ class RemoteSource:
     def first_open(cls, store: Store, file: DataFile) -> RemoteSource:
         size, stamp = store.version(file.path)
         if size != file.size:
-            raise changed(file, f"changed from {file.size} to {size} bytes")
+            raise _resized(file, size)
         return cls(store, file, stamp)
 
     @property

@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 
 from petastorm_repeat._columns.extensions import lost_meaning, meant_field, needs_reading
 from petastorm_repeat._sources.parquet.access import Store
+from petastorm_repeat._sources.parquet.chunks import check_chunks, has_known_width
 from petastorm_repeat._sources.parquet.encryption import is_signed, without_encryption
 from petastorm_repeat._sources.parquet.file_bytes import (
     DataFile,
@@ -24,7 +25,9 @@ from petastorm_repeat._sources.parquet.file_bytes import (
     in_words,
     unreachable,
 )
-from petastorm_repeat._sources.parquet.writers import RangeIndex, old_calendar, range_index
+from petastorm_repeat._sources.parquet.old_calendar import OldCalendar, old_calendar
+from petastorm_repeat._sources.parquet.retries import Abandoned
+from petastorm_repeat._sources.parquet.writers import RangeIndex, range_index
 from petastorm_repeat.errors import DataReadError
 
 _FIRST_GUESS = 64 << 10  # holds most footers, so that one read is enough
@@ -63,10 +66,11 @@ class Leaf(NamedTuple):
     physical_type: str
     width: int
     is_repeated: bool
+    has_known_width: bool
 
     def describes(self, chunk: pq.ColumnChunkMetaData) -> bool:
         """If not, asking for the chunk's statistics makes pyarrow abort the process."""
-        return chunk.physical_type == self.physical_type
+        return self.has_known_width and chunk.physical_type == self.physical_type
 
 
 class Derived(pa.ExtensionType):
@@ -87,7 +91,7 @@ class Notes(NamedTuple):
     """What a footer says about the columns outside its schema."""
 
     index_name: str | None  # of a pandas index that is not stored
-    old_calendar: frozenset[str]  # physical types
+    old_calendar: OldCalendar
     encrypted: frozenset[int]  # leaves
 
 
@@ -113,7 +117,8 @@ class Layout:
         for index, path in enumerate(reader.column_paths):
             column = reader.metadata.schema.column(index)
             width = _WIDTHS.get(column.physical_type, column.length)
-            leaves.append(Leaf(column.physical_type, width, column.max_repetition_level > 0))
+            is_repeated = column.max_repetition_level > 0
+            leaves.append(Leaf(column.physical_type, width, is_repeated, has_known_width(column)))
             leaves_of[path[0]].append(index)
             if index in notes.encrypted:
                 unreadable[path[0]] = f"its column {path[0]!r} is encrypted"
@@ -159,7 +164,7 @@ class Layout:
         total = group.num_rows * self.fixed_row_bytes
         for index in self.varying_leaves:
             chunk, leaf = group.column(index), self.leaves[index]
-            if not leaf.describes(chunk):
+            if chunk.physical_type != leaf.physical_type:
                 raise ValueError("a column's type in its footer differs from that in its schema")
             stored = chunk.total_uncompressed_size
             if leaf.physical_type != "BYTE_ARRAY":
@@ -211,7 +216,7 @@ def read_footer(store: Store, file: DataFile, layouts: Layouts) -> tuple[Footer,
             if store.is_local:
                 source.check_unchanged()
             data = fetch_footer(source, file.size)
-    except DataReadError:
+    except (DataReadError, Abandoned):
         raise
     except FileNotFoundError as error:
         raise changed(file, "removed") from error
@@ -232,6 +237,7 @@ def _parse(data: bytes, stamp: Hashable, layouts: Layouts) -> tuple[Footer, pq.F
         plain, encrypted = without_encryption(data)
         reader = open_reader(pa.BufferReader(plain), coerce_int96_timestamp_unit=layouts.int96_unit)
     metadata = reader.metadata
+    check_chunks(metadata)
     keys = metadata.metadata or {}
     index = range_index(keys, metadata.num_rows)
     if index is not None and index.name in reader.schema_arrow.names:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import posixpath
 from collections.abc import Hashable, Iterator, Mapping
+from datetime import datetime
 from glob import has_magic
 from typing import Any
 
@@ -125,13 +126,19 @@ def _is_inherited(filesystem: Any, method: str) -> bool:
     return getattr(getattr(filesystem, method), "__func__", None) is getattr(AbstractFileSystem, method)
 
 
+def _time_in(details: Mapping[str, Any]) -> datetime | None:
+    """By the names of s3fs and adlfs."""
+    time = details.get("LastModified") or details.get("last_modified")
+    return time if isinstance(time, datetime) else None
+
+
 def _below(folder: str, listed: Mapping[str, Mapping[str, Any]]) -> list[pafs.FileInfo]:
     return [
         pafs.FileInfo(
             path,
             _TYPES.get(details["type"], pafs.FileType.Unknown),
             size=None if details["type"] == "directory" else details["size"],
-            mtime=details.get("mtime"),
+            mtime=details.get("mtime") or _time_in(details),
         )
         for path, details in listed.items()
         if path.strip("/") != folder.strip("/")

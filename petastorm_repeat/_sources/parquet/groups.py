@@ -58,7 +58,9 @@ class Projection:
         old_calendar = [
             name
             for name, each in leaves_of.items()
-            if any(layout.leaves[leaf].physical_type in layout.notes.old_calendar for leaf in each)
+            if any(
+                layout.leaves[leaf].physical_type in layout.notes.old_calendar.physical_types for leaf in each
+            )
         ]
         return cls(schema, leaves_of, leaves, int96, text, as_stored, int96_unit, old_calendar)
 

@@ -13,19 +13,25 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from petastorm_repeat._checks import warn_caller
 from petastorm_repeat._columns.remarks import check_readable, with_caution, with_remarks
 from petastorm_repeat._sources.parquet.faults import explain
 from petastorm_repeat._sources.parquet.file_bytes import DataFile, changed, reopen
 from petastorm_repeat._sources.parquet.folder_columns import folders_agree
 from petastorm_repeat._sources.parquet.footer import Footer, Layout, Layouts, read_footer
-from petastorm_repeat._sources.parquet.groups import STREAM_BUFFERS, GroupReader, Projection, TooLarge
+from petastorm_repeat._sources.parquet.groups import (
+    STREAM_BUFFERS,
+    GroupReader,
+    Projection,
+    TooLarge,
+    UnfitValueError,
+)
 from petastorm_repeat._sources.parquet.listing import Listing
+from petastorm_repeat._sources.parquet.old_calendar import UnknownZoneError, rebased
 from petastorm_repeat._sources.parquet.retries import in_parallel, in_parallel_if_waiting
 from petastorm_repeat._sources.parquet.schemas import Described, meant_columns, unify, widened
 from petastorm_repeat._sources.parquet.sidecar import check_counts
 from petastorm_repeat._sources.parquet.spellings import case_cautions
-from petastorm_repeat._sources.parquet.writers import has_early_time, pandas_types
+from petastorm_repeat._sources.parquet.writers import pandas_types
 from petastorm_repeat.errors import DataReadError
 
 _Loaded: TypeAlias = tuple[Footer, pq.FileMetaData]
@@ -111,7 +117,6 @@ class Manifest:
             [with_caution(field, cautions.get(field.name)) for field in (*listing.partition_schema, *stored)],
             file_schema.metadata,
         )
-        self._warned: dict[str, int] = {}
 
         counts = np.array([len(footer.group_rows) for footer in footers], np.int64)
         self.group_file = np.repeat(np.arange(len(files), dtype=np.int64), counts)
@@ -151,7 +156,9 @@ class Manifest:
 
     def cache_key(self, group: int, columns: Sequence[str]) -> str:
         file, footer = self.files[self.group_file[group]], self._footers[self.group_file[group]]
-        types = [(field.name, str(field.type)) for field in self._projection(group, columns).schema]
+        projection = self._projection(group, columns)
+        types = [(field.name, str(field.type)) for field in projection.schema]
+        types += [(name, "rebased") for name in projection.old_calendar]
         identity = (file.path, file.size, file.mtime_ns, footer.stamp, footer.digest)
         return hashlib.sha256(ascii((identity, int(self.group_index[group]), types)).encode()).hexdigest()
 
@@ -164,7 +171,7 @@ class Manifest:
         if not projection.leaves or not rows:
             return self._complete(group, projection, None, rows)
         with self._open(group, projection) as reader:
-            table = reader.read(most_bytes)
+            table = self._in_todays_calendar(group, projection, reader.read(most_bytes))
             reader.source.check_unchanged()
             return self._complete(group, projection, table, rows)
 
@@ -181,6 +188,7 @@ class Manifest:
             start = 0
             for table in reader.stream(batch_rows, buffers):
                 reader.source.check_unchanged()
+                table = self._in_todays_calendar(group, projection, table)
                 yield self._complete(group, projection, table, table.num_rows, start)
                 start += table.num_rows
 
@@ -278,10 +286,8 @@ class Manifest:
         `start` is the first row's number in its group.
         """
         schema = projection.schema
-        if table is not None:
-            self._warn_of_old_calendar(group, projection, table)
-            if projection.is_as_stored:
-                return table.replace_schema_metadata(schema.metadata)
+        if table is not None and projection.is_as_stored:
+            return table.replace_schema_metadata(schema.metadata)
         if not schema.names:
             return pa.table([pa.nulls(rows)], names=["rows"]).select([])
         file, footer = self.files[self.group_file[group]], self._footers[self.group_file[group]]
@@ -303,13 +309,13 @@ class Manifest:
                 columns.append(pa.nulls(rows, kind))
         return pa.Table.from_arrays(columns, schema=schema)
 
-    def _warn_of_old_calendar(self, group: int, projection: Projection, table: pa.Table) -> None:
-        for name in projection.old_calendar:
-            is_new = name not in self._warned and has_early_time(table[name])
-            if is_new and self._warned.setdefault(name, group) == group:
-                warn_caller(
-                    f"Column {name!r} in {self.describe(group)} has dates before 1582-10-15 or times before "
-                    "1900, which Spark wrote in its legacy calendar. They may be days off. Rewrite the data "
-                    "with spark.sql.parquet.datetimeRebaseModeInWrite and int96RebaseModeInWrite set to "
-                    "CORRECTED."
-                )
+    def _in_todays_calendar(self, group: int, projection: Projection, table: pa.Table) -> pa.Table:
+        layout = self._footers[self.group_file[group]].layout
+        for place, field in enumerate(table.schema if projection.old_calendar else ()):
+            stored = [layout.leaves[leaf].physical_type for leaf in layout.leaves_of[field.name]]
+            try:
+                chunks = [rebased(chunk, stored, layout.notes.old_calendar) for chunk in table[place].chunks]
+            except UnknownZoneError as error:
+                raise UnfitValueError(f"column {field.name!r} {error}") from None
+            table = table.set_column(place, field, pa.chunked_array(chunks, field.type))
+        return table

@@ -7,8 +7,9 @@ import re
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from itertools import chain
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from petastorm_repeat.errors import DataReadError
 
@@ -17,6 +18,7 @@ _Result = TypeVar("_Result")
 
 PAUSES = (0.1, 0.2, 0.4, 0.8, 1.6, 3.2)  # the longest wait before each retry, in seconds
 
+_CHECK_SECONDS = 0.1
 _TRIAL_ITEMS = 5
 _RUN_ITEMS = 100
 _LONG_WAIT = 0.001
@@ -30,24 +32,52 @@ _REFUSAL = re.compile(
     r"|HTTP status (301|400|401|403|404|416)"
     r"|^Forbidden: |google::cloud::Status\((PERMISSION_DENIED|UNAUTHENTICATED)"
     r"|Azure Error: \[(Auth|NoAuth|InvalidAuth)"
+    r"|^\[Errno 22\] Bad Request"  # s3fs, when keys have expired
 )
 _jitter = random.SystemRandom()  # leaves the user's seeded generator alone
+_check_running: ContextVar[Callable[[], None]] = ContextVar("check_running", default=lambda: None)
 
 
-def with_retries(request: Callable[[], _Result]) -> _Result:
+class Abandoned(RuntimeError):
+    """A request was not made, because nobody waits for its result any more."""
+
+
+def while_running(check_running: Callable[[], None], work: Callable[..., _Result], *args: Any) -> _Result:
+    """Call `work`, which starts no more requests once `check_running` raises a RuntimeError."""
+    token = _check_running.set(check_running)
+    try:
+        return work(*args)
+    finally:
+        _check_running.reset(token)
+
+
+def with_retries(request: Callable[[], _Result], tries_per_pause: int = 1) -> _Result:
     """The request's result. After a lasting fault, or too many passing ones, the last error."""
-    for pause in PAUSES:
+    _wait(0)
+    for pause in sorted(PAUSES * tries_per_pause):
         try:
             return request()
         except Exception as error:
-            if isinstance(error, (*_PATH_FAULTS, *_PROGRAM_FAULTS, MemoryError)):
+            if isinstance(error, (*_PATH_FAULTS, *_PROGRAM_FAULTS, MemoryError, Abandoned)):
                 raise
             if is_refusal(error):
                 if isinstance(error, OSError):
                     raise
                 raise PermissionError(str(error)) from error
-        time.sleep(pause * _jitter.uniform(0.5, 1))
+        _wait(pause * _jitter.uniform(0.5, 1))
     return request()
+
+
+def _wait(seconds: float) -> None:
+    while True:
+        try:
+            _check_running.get()()
+        except RuntimeError as error:
+            raise Abandoned(str(error)) from None
+        if seconds <= 0:
+            return
+        time.sleep(min(seconds, _CHECK_SECONDS))
+        seconds -= _CHECK_SECONDS
 
 
 def is_refusal(error: Exception) -> bool:
@@ -62,14 +92,28 @@ def is_refusal(error: Exception) -> bool:
     )
 
 
+def refuses_keys(error: Exception) -> bool:
+    """Whether other credentials might be accepted. A HEAD request's answer gives no reason."""
+    is_missing = isinstance(error, _PATH_FAULTS) or re.search("NO_SUCH_|NOT_FOUND", str(error))
+    return not is_missing and is_refusal(error)
+
+
 def in_parallel(work: Callable[[_Item], _Result], items: Sequence[_Item], threads: int) -> list[_Result]:
     """Results in order. The first error cancels what has not started; no thread outlives the call."""
     if threads < 2 or len(items) < 2:
         return [work(item) for item in items]
+    check_caller, is_over = _check_running.get(), False
+
+    def check_running() -> None:
+        check_caller()
+        if is_over:
+            raise RuntimeError("Another request has failed, or the caller was interrupted.")
+
     pool = ThreadPoolExecutor(min(threads, len(items)), thread_name_prefix="petastorm-repeat-store")
     try:
-        return list(pool.map(work, items))
+        return list(pool.map(lambda item: while_running(check_running, work, item), items))
     finally:
+        is_over = True
         pool.shutdown(cancel_futures=True)
 
 

@@ -69,6 +69,14 @@ def s3_settings(filesystem: Any) -> dict[str, Any] | None:
     return {_ARROW_NAMES[name]: value for name, value in flat.items() if name in _ARROW_NAMES}
 
 
+def without_retries(filesystem: pafs.FileSystem) -> pafs.FileSystem:
+    """A copy of pyarrow's S3 client, whose own retries nothing can stop. Any other client as it is."""
+    if type(filesystem) is not pafs.S3FileSystem:
+        return filesystem
+    once = pafs.AwsStandardS3RetryStrategy(max_attempts=1)
+    return pafs.S3FileSystem(**filesystem.__reduce__()[1][0], retry_strategy=once)
+
+
 def _fsspec_settings() -> dict[str, Any]:
     """What s3fs takes from fsspec's configuration files, and from variables like FSSPEC_S3_ENDPOINT_URL."""
     from fsspec.config import conf

@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 
 from petastorm_repeat._operators.predicates.conditions import Condition
 from petastorm_repeat._operators.predicates.value_set import TEXTUAL, domain_of_type
+from petastorm_repeat._sources.parquet.old_calendar import allowing_for_old_calendar
 
 _UNITS = {"milliseconds": "ms", "microseconds": "us", "nanoseconds": "ns"}
 # Arrow's writer was "parquet-cpp version 1.x" until Arrow 4, and has borne Arrow's version since.
@@ -102,7 +103,7 @@ def _bounds(known: pq.Statistics, stored: pa.DataType, delivered: pa.DataType) -
             bounds = pa.array(raw, pa.binary())
         else:
             return None
-        return bounds.cast(delivered)
+        return allowing_for_old_calendar(bounds).cast(delivered)
     except (pa.ArrowException, ValueError, TypeError, KeyError, ArithmeticError):
         # A text bound may have been cut in the middle of a character, for one.
         return None

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 from urllib.parse import unquote, urlparse
 
 import pyarrow.fs as pafs
 
+from petastorm_repeat._sources.parquet.access import Renew
 from petastorm_repeat._sources.parquet.fsspec_stores import FsspecHandler, fsspec_behind, protocols
 from petastorm_repeat._sources.parquet.hdfs import hadoop_filesystem
 from petastorm_repeat._sources.parquet.s3 import S3_SCHEMES, s3_filesystem
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
 
 Location: TypeAlias = str | os.PathLike[str]
 Filesystem: TypeAlias = "pafs.FileSystem | fsspec.AbstractFileSystem"
+StorageOptions: TypeAlias = Mapping[str, Any] | Callable[[], Mapping[str, Any]]
 
 # Not urlparse: "?" and "#" are ordinary characters in a file name or a glob.
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+):(?://([^/]*)|(?=/))(.*)", re.DOTALL)
@@ -74,7 +77,7 @@ def resolve(
     url: Any,
     *,
     filesystem: Any = None,
-    storage_options: Mapping[str, Any] | None = None,
+    storage_options: StorageOptions | None = None,
     hdfs_driver: str = "libhdfs3",
 ) -> tuple[pafs.FileSystem, str]:
     """The filesystem that holds `url`, and the path on it. Both HDFS driver names mean pyarrow's libhdfs."""
@@ -83,12 +86,15 @@ def resolve(
 
 
 def resolve_all(
-    urls: Sequence[Any], *, filesystem: Any = None, storage_options: Mapping[str, Any] | None = None
+    urls: Sequence[Any], *, filesystem: Any = None, storage_options: StorageOptions | None = None
 ) -> tuple[pafs.FileSystem, list[str]]:
     if not urls:
         raise ValueError("A list of dataset locations must not be empty. Pass at least one path or URL.")
-    if storage_options is not None and not isinstance(storage_options, Mapping):
-        raise ValueError(f"storage_options must be a dict, but got a {type(storage_options).__name__}.")
+    if not (storage_options is None or isinstance(storage_options, Mapping) or callable(storage_options)):
+        raise ValueError(
+            "storage_options must be a dict, or a function that returns one, but got a "
+            f"{type(storage_options).__name__}."
+        )
     first, *_ = parsed = [parse_url(url) for url in urls]
     for url in parsed:
         if url.store != first.store:
@@ -97,9 +103,30 @@ def resolve_all(
                 f"{url.text!r}. Make a reader for each store."
             )
     if filesystem is None:
-        filesystem = _connect(first, dict(storage_options or {}))
+        filesystem = _connect(first, _present(storage_options))
     found = as_arrow_filesystem(filesystem)
     return found, [_path_on(found, url) for url in parsed]
+
+
+def renewal(url: Any, filesystem: Any, storage_options: StorageOptions | None) -> Renew | None:
+    """How to connect with new credentials, if the user has given a way."""
+    is_used = filesystem is None and callable(storage_options)
+    return partial(_reconnect, url, storage_options) if is_used else None
+
+
+def _reconnect(url: Any, storage_options: StorageOptions | None) -> pafs.FileSystem:
+    return resolve(url, storage_options=storage_options)[0]
+
+
+def _present(storage_options: StorageOptions | None) -> dict[str, Any]:
+    if not callable(storage_options):
+        return dict(storage_options or {})
+    if not isinstance(options := storage_options(), Mapping):
+        raise ValueError(
+            f"The function in storage_options must return a dict, but returned a {type(options).__name__}. "
+            "Return the client's settings, such as its keys."
+        )
+    return dict(options)
 
 
 def as_arrow_filesystem(filesystem: Any) -> pafs.FileSystem:

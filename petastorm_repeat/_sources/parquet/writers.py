@@ -1,16 +1,15 @@
-"""What pandas and Spark note in a footer, beside the columns."""
+"""What pandas notes in a footer, beside the columns."""
 
 from __future__ import annotations
 
 import contextlib
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 _NOT_AS_EXPECTED = (ValueError, TypeError, KeyError, AttributeError, OverflowError)
 # Integers are left out: they are int64, whichever type pandas gave them.
@@ -24,8 +23,6 @@ _PANDAS_TYPES = {
     "bytes": pa.large_binary(),
     "date": pa.date32(),
 }
-# From these on, the calendar of Spark 2 and Hive agrees with everyone else's in every zone.
-_FIRST_SAFE_DAY, _FIRST_SAFE_TIME = np.datetime64("1582-10-15"), np.datetime64("1900-01-01")
 
 
 class RangeIndex(NamedTuple):
@@ -75,33 +72,3 @@ def _pandas_type(column: Mapping[str, Any]) -> pa.DataType | None:
             details["precision"], details["scale"]
         )
     return _PANDAS_TYPES.get(column["pandas_type"])
-
-
-def old_calendar(notes: Mapping[bytes, bytes]) -> frozenset[str]:
-    """The physical types whose dates and times Spark counted in the Julian calendar."""
-    version = tuple(map(int, re.findall(rb"\d{1,4}", notes.get(b"org.apache.spark.version", b"99"))[:2]))
-    types = []
-    if b"org.apache.spark.legacyDateTime" in notes or version < (3, 0):
-        types += ["INT32", "INT64"]
-    if b"org.apache.spark.legacyINT96" in notes or version < (3, 1):
-        types.append("INT96")
-    return frozenset(types)
-
-
-def has_early_time(column: pa.ChunkedArray) -> bool:
-    """Whether it holds, at any depth, a value on which the two calendars may disagree."""
-    for times in (times for chunk in column.chunks for times in _times(chunk)):
-        is_day = pa.types.is_date32(times.type)
-        first = _FIRST_SAFE_DAY if is_day else _FIRST_SAFE_TIME.astype(f"M8[{times.type.unit}]")
-        least = pc.min(times.view(pa.int32() if is_day else pa.int64())).as_py()
-        if least is not None and least < first.astype(np.int64):
-            return True
-    return False
-
-
-def _times(array: pa.Array) -> Iterator[pa.Array]:
-    if pa.types.is_date32(array.type) or pa.types.is_timestamp(array.type):
-        yield array
-    elif array.type.num_fields:
-        for part in array.flatten() if pa.types.is_struct(array.type) else [array.values]:
-            yield from _times(part)

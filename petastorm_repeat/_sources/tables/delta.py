@@ -1,210 +1,190 @@
-"""A snapshot from a Delta table's log, which deltalake reads."""
+"""A snapshot from a Delta table's log."""
 
 from __future__ import annotations
 
 import contextlib
 import datetime
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+import json
+import posixpath
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cache, partial
 from typing import Any
 from urllib.parse import unquote
 
-import deltalake
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-from deltalake.exceptions import DeltaError
 
 from petastorm_repeat._sources.parquet.access import Store
 from petastorm_repeat._sources.parquet.file_bytes import in_words
-from petastorm_repeat._sources.parquet.urls import parse_url, resolve
-from petastorm_repeat._sources.tables.columns import Column, delivered_field, inner_fields
-from petastorm_repeat._sources.tables.delta_stores import our_options, url_and_options
-from petastorm_repeat._sources.tables.snapshot import NONE_DELETED, VACUUMED, Snapshot, Statistics, TableFile
+from petastorm_repeat._sources.parquet.urls import StorageOptions, parse_url, renewal, resolve
+from petastorm_repeat._sources.tables.delta_log import Log, State
+from petastorm_repeat._sources.tables.delta_stores import DeltaVersion, our_options
+from petastorm_repeat._sources.tables.delta_types import (
+    UnknownTypeError,
+    column_of,
+    partition_value,
+    trusted_bounds,
+)
+from petastorm_repeat._sources.tables.delta_vectors import Vector
+from petastorm_repeat._sources.tables.snapshot import NONE_DELETED, Snapshot, TableFile
 from petastorm_repeat.errors import DataReadError
 
 _FEATURES = {
     *("columnMapping", "deletionVectors", "timestampNtz", "v2Checkpoint", "vacuumProtocolCheck"),
     *("typeWidening", "typeWidening-preview", "variantType", "variantType-preview"),
 }
-_MODE = "delta.columnMapping.mode"
+_CATALOG_FEATURES = {"catalogManaged", "catalogOwned-preview"}
 
 
 @dataclass(frozen=True)
-class DeltaVersion:
-    """Stands for a DeltaTable, which cannot be pickled and moves on when it is written to."""
+class DeltaFile(TableFile):
+    statistics: str | None = field(default=None, compare=False, repr=False)  # JSON
 
-    url: str
-    options: dict[str, str] | None = field(repr=False)
-    number: int | None = None
+    def deleted_positions(self, store: Store) -> np.ndarray:
+        return self.deleted.read(store, self.path) if isinstance(self.deleted, Vector) else NONE_DELETED
 
-    def open(self) -> deltalake.DeltaTable:
-        return deltalake.DeltaTable(self.url, self.number, self.options)
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class DeltaSnapshot(Snapshot):
+    files: tuple[DeltaFile, ...]
+    widened: frozenset[str]  # The bounds of these columns may be of an earlier type.
+
+    def logged_bounds(self, number: int, name: str) -> tuple[pa.Array | None, Any]:
+        column = self.columns[name]
+        with contextlib.suppress(ValueError, LookupError, TypeError):
+            if name not in self.widened:
+                known, (key,) = json.loads(self.files[number].statistics or ""), column.stored_names
+                values = trusted_bounds(known["minValues"][key], known["maxValues"][key], column.field.type)
+                return values, (known.get("nullCount") or {}).get(key)
+        return None, None
 
 
 def open_table(
     table: Any,
     version: int | datetime.datetime | None,
     filesystem: Any,
-    storage_options: Mapping[str, Any] | None,
+    storage_options: StorageOptions | None,
 ) -> Snapshot:
-    """`table` is a DeltaTable, a DeltaVersion, or the URL of a folder on `filesystem`."""
-    origin = _origin(table, filesystem)
-    if isinstance(version, int):
-        origin = replace(origin, number=version)
-    if storage_options is None:
-        storage_options = our_options(origin.url, origin.options or {})
-    filesystem, root = resolve(origin.url, filesystem=filesystem, storage_options=storage_options)
-    store = Store(filesystem)
-    with _explained(origin):
-        opened = _opened(origin)
-        if isinstance(version, datetime.datetime):
-            opened.load_as_version(version)
-            _check_is_as_old(opened.version(), version, store, root)
-        return _snapshot(opened, replace(origin, number=opened.version()), store, root)
+    """`table` is a DeltaTable, a DeltaVersion, or a folder's URL."""
+    if isinstance(table, str):
+        url, options = table, None
+    else:
+        table = table if isinstance(table, DeltaVersion) else DeltaVersion.of(table)
+        url, options, version = table.url, table.options, table.number if version is None else version
+    if isinstance(table, DeltaVersion) and table.store and filesystem is None and storage_options is None:
+        store = table.store
+    else:
+        storage_options = our_options(url, options or {}) if storage_options is None else storage_options
+        found, _ = resolve(url, filesystem=filesystem, storage_options=storage_options)
+        store = Store(found, renewal(url, filesystem, storage_options))
+    return snapshot_in(store, url, version, options)
 
 
-def misreads_as_files(url: str, filesystem: Any) -> bool:
-    with _explained(origin := _origin(url, filesystem)):
-        table = origin.open()
-        is_mapped = table.metadata().configuration.get(_MODE, "none") != "none"
-        return is_mapped or any(batch.num_rows for batch in table.deletion_vectors())
-
-
-def _origin(table: Any, filesystem: Any) -> DeltaVersion:
-    if isinstance(table, deltalake.DeltaTable):
-        options = table._storage_options  # noqa: SLF001  Nothing public tells them.
-        return DeltaVersion(_plain(table.table_uri), options, table.version())
-    return table if isinstance(table, DeltaVersion) else DeltaVersion(*url_and_options(table, filesystem))
-
-
-def _opened(origin: DeltaVersion) -> deltalake.DeltaTable:
-    """deltalake does not tell a version that never was from one that has been removed."""
-    try:
-        return origin.open()
-    except (DeltaError, OverflowError) as error:
-        if origin.number is None:
-            raise
-        newest = replace(origin, number=None).open().version()
-        if 0 <= origin.number <= newest:
-            raise
-        raise DataReadError(
-            f"Cannot open version {origin.number} of the Delta table {origin.url}: its versions go from 0 to "
-            f"{newest}. Pass one of those as table_version, or leave it out for the newest."
-        ) from error
-
-
-def _plain(uri: str) -> str:
-    """A local path, or a URL with no escapes."""
-    return unquote(uri).removeprefix("file://").rstrip("/")
-
-
-@contextlib.contextmanager
-def _explained(origin: DeltaVersion) -> Iterator[None]:
-    try:
-        yield
-    except (DeltaError, OSError, OverflowError, pa.ArrowException) as error:
-        problem, which = in_words(error), "" if origin.number is None else f"version {origin.number} of "
-        if "Unsupported" in problem:
-            raise _unsupported(origin, problem) from error
-        raise DataReadError(
-            f"Cannot open {which}the Delta table {origin.url}: {problem}. Check the version, and that "
-            f"deltalake can reach the store. {VACUUMED}"
-        ) from error
-    except BaseException as error:
-        if "Forked process" not in str(error):  # Rust's panics are no Exceptions, and have no public class.
-            raise
-        raise RuntimeError(
-            "deltalake cannot open a table in a forked child of a process that has used it. Make the reader "
-            "before the fork, or start processes by 'spawn'."
-        ) from error
-
-
-def _unsupported(origin: DeltaVersion, what: str) -> ValueError:
-    return ValueError(
-        f"The Delta table {origin.url} needs what this reader lacks: {what}. Upgrade deltalake and "
-        "petastorm_repeat, or export the table to plain Parquet."
+def snapshot_in(
+    store: Store, url: str, version: int | datetime.datetime | None = None, options: Any = None
+) -> Snapshot:
+    root = resolve(url, filesystem=store.filesystem)[1]
+    log = Log(store, root)
+    number = log.version_at(version) if isinstance(version, datetime.datetime) else version
+    origin = DeltaVersion(
+        root if store.is_local else url, options, log.newest if number is None else number, store
     )
+    state = log.state_at(origin.number)
+    _check_protocol(state, origin.url)
+    try:
+        return _snapshot(state, origin, store, root)
+    except UnknownTypeError as error:
+        raise _unsupported(origin.url, f"the type {str(error)!r}") from None
+    except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, pa.ArrowException) as error:
+        raise DataReadError(
+            f"Cannot open version {origin.number} of the Delta table {origin.url}: {type(error).__name__}: "
+            f"{in_words(error)}. Restore its log if it is damaged, or open another table_version."
+        ) from error
 
 
-def _check_is_as_old(number: int, time: datetime.datetime, store: Store, root: str) -> None:
-    """For a time before all versions, deltalake gives the first."""
-    (commit,) = store.infos([f"{root}/_delta_log/{number:020}.json"])
-    if commit.mtime is not None and commit.mtime - time >= datetime.timedelta(milliseconds=1):
+def _check_protocol(state: State, url: str) -> None:
+    if not state.protocol or not state.metadata:
+        raise DataReadError(f"The log of the Delta table {url} has no protocol or no schema. Restore it.")
+    features = set(state.protocol.get("readerFeatures") or ())
+    if managed := features & _CATALOG_FEATURES:
         raise ValueError(
-            f"table_version={time} is before the oldest version of {root}, which is {number}, of "
-            f"{commit.mtime}. Pass a later time."
+            f"The Delta table {url} has the feature {min(managed)}: only its catalog knows its commits, so "
+            "its folder may be out of date. Export it to plain Parquet, or clone it without that feature."
         )
+    if unknown := sorted(features - _FEATURES):
+        raise _unsupported(url, f"the reader features {unknown}")
+    if (number := state.protocol.get("minReaderVersion")) not in (1, 2, 3):
+        raise _unsupported(url, f"the reader version {number}")
+    if (provider := (state.metadata.get("format") or {}).get("provider", "parquet")) != "parquet":
+        raise _unsupported(url, f"the file format {provider!r}")
 
 
-def _snapshot(table: deltalake.DeltaTable, origin: DeltaVersion, store: Store, root: str) -> Snapshot:
-    if unknown := sorted(set(table.protocol().reader_features or ()) - _FEATURES):
-        raise _unsupported(origin, f"the reader features {unknown}")
-    mode, schema = table.metadata().configuration.get(_MODE, "none"), pa.schema(table.schema().to_arrow())
-    columns = {each.name: _column(each, mode) for each in schema}
-    # The log's own order changes when a checkpoint is written.
-    added = pa.table(table.get_add_actions()).sort_by(
-        [(key, "ascending") for key in ("modification_time", "path")]
+def _unsupported(url: str, what: str) -> ValueError:
+    return ValueError(
+        f"The Delta table {url} needs what this reader lacks: {what}. Upgrade petastorm_repeat, or export "
+        "the table to plain Parquet."
     )
-    uris, sizes = added["path"].to_pylist(), added["size_bytes"].to_pylist()
-    is_partitioned = bool(table.metadata().partition_columns and uris)
-    partitions = added["partition"].to_pylist() if is_partitioned else [{}] * len(uris)
-    deleted, base, files = _deleted(table), _plain(table.table_uri), []
-    for number, (uri, size, partition) in enumerate(zip(uris, sizes, partitions, strict=True)):
-        name = unquote(uri)
-        if parse_url(uri).scheme or uri.startswith("/"):  # as in a shallow clone
-            whole, path = _plain(uri), resolve(name, filesystem=store.filesystem)[1]
-        else:
-            whole, path = f"{base}/{name}", f"{root}/{name}"
-        files.append(TableFile(path, name, size, None, partition, number, deleted.pop(whole, NONE_DELETED)))
-    if deleted:
-        raise _unsupported(origin, f"a deletion vector for {next(iter(deleted))}, which no file matches")
-    statistics = {
-        each.name: known for each in schema if (known := _statistics(added, each, columns[each.name]))
-    }
-    return Snapshot(
+
+
+def _snapshot(state: State, origin: DeltaVersion, store: Store, root: str) -> Snapshot:
+    declared, mode = json.loads(state.metadata["schemaString"])["fields"], _mapping_mode(state)
+    columns = {each["name"]: column_of(each, mode) for each in declared}
+    partitioning = {name.casefold() for name in state.metadata["partitionColumns"]}
+    partitions = {name: each for name, each in columns.items() if name.casefold() in partitioning}
+    locate, value_of = partial(_located, store, root), cache(partition_value)
+
+    def partition(texts: Mapping[str, str | None]) -> dict[str, Any]:
+        texts = {key.casefold(): text for key, text in texts.items()}
+        return {
+            name: value_of(texts.get(each.stored_names[0].casefold()), each.field.type)
+            for name, each in partitions.items()
+        }
+
+    # The log's own order changes when a checkpoint is written.
+    added = sorted(state.files.values(), key=lambda add: (add.modified, add.uri))
+    files = tuple(
+        DeltaFile(
+            *(locate(add.uri), unquote(add.uri), add.size, None, partition(add.partition), number),
+            deleted=Vector.of(add.vector, root, locate) if add.vector else NONE_DELETED,
+            statistics=add.statistics,
+        )
+        for number, add in enumerate(added)
+    )
+    for path, count in Counter(file.path for file in files).most_common(1):
+        if count > 1:
+            raise ValueError(f"it lists {path} {count} times")
+    return DeltaSnapshot(
         store=store,
         paths=origin.url,
-        files=tuple(files),
+        files=files,
         table_version=origin.number,
         columns=columns,
-        statistics=statistics,
+        widened=frozenset(
+            each["name"] for each in declared if "delta.typeChanges" in (each.get("metadata") or ())
+        ),
+        has_mapped_columns=mode != "none",
         origin=origin,
     )
 
 
-def _column(stored: pa.Field, mode: str) -> Column:
-    notes = {} if mode == "none" else stored.metadata or {}
-    number = notes.get(b"delta.columnMapping.id") if mode == "id" else None
-    return Column(
-        delivered_field(stored),
-        tuple(_column(part, mode) for part in inner_fields(stored.type)),
-        None if number is None else int(number),
-        (notes.get(b"delta.columnMapping.physicalName", b"").decode() or stored.name,),
-        ignores_case=True,
-    )
+def _mapping_mode(state: State) -> str:
+    features = state.protocol.get("readerFeatures") or ()
+    if state.protocol["minReaderVersion"] != 2 and "columnMapping" not in features:
+        return "none"
+    return dict(state.metadata.get("configuration") or ()).get("delta.columnMapping.mode", "none").lower()
 
 
-def _deleted(table: deltalake.DeltaTable) -> dict[str, np.ndarray]:
-    return {
-        _plain(uri.as_py()): np.flatnonzero(~kept.values.to_numpy(zero_copy_only=False))
-        for batch in map(pa.record_batch, table.deletion_vectors())
-        for uri, kept in zip(batch["filepath"], batch["selection_vector"], strict=True)
-    }
-
-
-def _statistics(added: pa.Table, declared: pa.Field, column: Column) -> Statistics | None:
-    kind, (name,), keys = column.field.type, column.stored_names, ("min", "max", "null_count")
-    # The log holds numbers as JSON, which rounds decimals, and floats that were widened later.
-    if column.parts or pa.types.is_decimal(kind) or b"delta.typeChanges" in (declared.metadata or {}):
-        return None
-    if not all(key in added.column_names and added[key].type.get_field_index(name) >= 0 for key in keys):
-        return None
-    least, greatest, nulls = (pc.struct_field(added[key], [name]).combine_chunks() for key in keys)
-    least, greatest = least.cast(kind), greatest.cast(kind)
-    # Writers cut times to milliseconds, and text to a prefix.
-    if pa.types.is_timestamp(kind):
-        greatest = pc.add(greatest, pa.scalar(1, pa.duration("ms")))
-    elif kind == pa.large_string():
-        greatest = pc.binary_join_element_wise(greatest, pa.scalar("\U0010ffff", kind), pa.scalar("", kind))
-    return Statistics(least, greatest, nulls)
+def _located(store: Store, root: str, uri: str) -> str:
+    """The path for a URI in the log. A shallow clone has absolute ones."""
+    url, name = parse_url(uri), unquote(uri)
+    if not url.scheme and not uri.startswith("/"):
+        return posixpath.normpath(f"{root}/{name}") if "./" in name else f"{root}/{name}"
+    if not url.scheme:  # It starts at the top of the table's own disk or bucket.
+        return name if store.is_local else root.partition("/")[0] + name
+    if (url.store[0] == "file") != store.is_local:
+        raise DataReadError(
+            f"The Delta table {root} has a file on another store, {name}. Make a deep clone of the table."
+        )
+    return resolve(parse_url(name).path if store.is_local else name, filesystem=store.filesystem)[1]

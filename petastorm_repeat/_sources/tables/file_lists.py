@@ -1,17 +1,21 @@
-"""Warns of files that were picked out of a table, since they are read without its log."""
+"""Refuses files that were picked out of a table, if they mislead without its log."""
 
 from __future__ import annotations
 
 import contextlib
 import posixpath
 import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import pyarrow.fs as pafs
 
-from petastorm_repeat._checks import warn_caller
 from petastorm_repeat._sources.parquet import Listing
 from petastorm_repeat._sources.parquet.access import Store
 from petastorm_repeat._sources.parquet.file_bytes import in_words
+from petastorm_repeat._sources.parquet.fsspec_stores import is_hidden_folder, relative_to
+from petastorm_repeat._sources.parquet.retries import in_parallel
 from petastorm_repeat._sources.parquet.table_formats import (
     HOW_TO_READ,
     above_partitions,
@@ -19,6 +23,7 @@ from petastorm_repeat._sources.parquet.table_formats import (
 )
 from petastorm_repeat._sources.parquet.urls import parse_url
 from petastorm_repeat._sources.tables.libraries import DELTA, ICEBERG, module_for
+from petastorm_repeat._sources.tables.snapshot import Snapshot
 
 
 def has_delta_log(store: Store, folder: str) -> bool:
@@ -28,32 +33,72 @@ def has_delta_log(store: Store, folder: str) -> bool:
     return False
 
 
-def warn_if_inside_table(listing: Listing, url: str) -> None:
-    """`url` is one of those that were listed. Looking above every file would cost too many requests."""
-    tables = {_table_above(listing.store, path) for path in {listing.files[0].path, listing.files[-1].path}}
-    for kind, path in sorted(filter(None, tables)):
+def refuse_misread_files(listing: Listing, url: str) -> None:
+    """`url` is one of those that were listed."""
+    store, by_folder = listing.store, defaultdict(list)
+    for file in listing.files:
+        by_folder[above_partitions(posixpath.dirname(file.path))].append(file.path)
+    for (kind, folder, location), paths in _tables_above(store, by_folder).items():
+        names = [relative_to(folder, path) for path in paths]
+        # Delta keeps no rows of the table in such folders, but it does keep its change feed there.
+        if not (names := [name for name in names if not any(map(is_hidden_folder, name.split("/")[:-1]))]):
+            continue
         try:
-            if not module_for(kind).misreads_as_files(_url_of(path, url), listing.filesystem):
-                continue
-            finding = "It has deletes or mapped columns, so"
-        except Exception as error:  # The files can be read without the log, as they always could.
-            finding = f"Its log cannot be checked ({in_words(error)}). If it has deletes or mapped columns,"
-        warn_caller(
-            f"These files lie in the {kind} table of {path}. {finding} reading them as plain Parquet "
-            f"delivers deleted rows or wrong columns. {HOW_TO_READ[kind]}"
-        )
+            finding = _finding(module_for(kind).snapshot_in(store, _url_of(location, url)), folder, names)
+        except (OSError, ValueError) as error:
+            finding = (
+                f"Its log, which tells whether they have deleted rows, cannot be read ({in_words(error)})"
+            )
+        if finding:
+            raise ValueError(
+                f"These files lie in the {kind} table {folder}, and cannot be read as plain Parquet. "
+                f"{finding}. {HOW_TO_READ[kind]} For an earlier version, pass table_version."
+            )
 
 
-def _table_above(store: Store, path: str) -> tuple[str, str] | None:
-    """Its kind, and its folder or latest metadata file."""
-    top = above_partitions(posixpath.dirname(path))
-    for folder in (top, posixpath.dirname(top)):  # Delta may put its files in folders of random names.
-        if folder and has_delta_log(store, folder):
-            return DELTA, folder
-    while (path := posixpath.dirname(path)).strip("/"):
-        with contextlib.suppress(OSError):
-            if files := iceberg_metadata_beside(store, path):
-                return ICEBERG, max(files, key=lambda file: int(re.findall(r"\d+", file.base_name)[0])).path
+def _finding(snapshot: Snapshot, folder: str, names: Iterable[str]) -> str | None:
+    if snapshot.has_mapped_columns:
+        return "It has renamed, dropped or mapped columns"
+    # A log may name a file by an absolute path, and the user may reach the folder through a link.
+    live = {key: file for file in snapshot.files for key in (file.relative_path, file.path)}
+    for name in names:
+        if (file := live.get(name) or live.get(f"{folder}/{name}")) is None:
+            return f"{name} is no part of its latest version, so it may hold deleted or repeated rows"
+        if len(file.deleted):
+            return f"It deletes {len(file.deleted)} of the rows in {name}"
+    return None
+
+
+def _tables_above(store: Store, by_folder: dict[str, list[str]]) -> dict[tuple[str, str, str], list[str]]:
+    """The paths, by their table's kind, its folder, and what opens it. No folder is looked into twice."""
+
+    def ask_once(ask: Callable[[Store, str], Any], folders: set[str]) -> dict[str, Any]:
+        return dict(in_parallel(lambda each: (each, ask(store, each)), list(folders), store.threads))
+
+    tables, places = defaultdict(list), {folder: _ancestors(folder) for folder in by_folder}
+    # Delta may put its files in folders of random names, and Iceberg anywhere below `data`.
+    has_log = ask_once(has_delta_log, {place for each in places.values() for place in each[:2]})
+    latest = ask_once(_latest_metadata, {p for each in places.values() for p in each if p.endswith("/data")})
+    for folder, paths in by_folder.items():
+        for place in places[folder]:
+            if has_log.get(place) and place in places[folder][:2]:
+                tables[DELTA, place, place] += paths
+                break
+            if metadata := latest.get(place):
+                tables[ICEBERG, posixpath.dirname(place), metadata] += paths
+                break
+    return tables
+
+
+def _ancestors(folder: str) -> Sequence[str]:
+    """Itself first."""
+    return [folder, *_ancestors(posixpath.dirname(folder))] if folder.strip("/") else []
+
+
+def _latest_metadata(store: Store, data_folder: str) -> str | None:
+    with contextlib.suppress(OSError):
+        if files := iceberg_metadata_beside(store, data_folder):
+            return max(files, key=lambda file: int(re.findall(r"\d+", file.base_name)[0])).path
     return None
 
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime
 import uuid
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -15,64 +16,120 @@ from pyiceberg.expressions import AlwaysTrue
 from pyiceberg.expressions.visitors import bind
 from pyiceberg.io.pyarrow import _read_deletes, expression_to_pyarrow, schema_to_pyarrow
 from pyiceberg.manifest import DataFileContent, FileFormat
-from pyiceberg.schema import Schema
+from pyiceberg.schema import Schema, sanitize_column_names
 from pyiceberg.table import DataScan, FileScanTask, Table
 from pyiceberg.transforms import IdentityTransform
 
 from petastorm_repeat._sources.parquet.access import Store
 from petastorm_repeat._sources.parquet.file_bytes import in_words
-from petastorm_repeat._sources.parquet.retries import in_parallel
+from petastorm_repeat._sources.parquet.retries import in_parallel, refuses_keys
+from petastorm_repeat._sources.parquet.urls import StorageOptions, renewal, resolve
 from petastorm_repeat._sources.tables.columns import FIELD_ID, Column, delivered_field, inner_fields
-from petastorm_repeat._sources.tables.iceberg_stores import located, scan_of_file
+from petastorm_repeat._sources.tables.iceberg_stores import LatestIO, located, scan_of_file
 from petastorm_repeat._sources.tables.narrowing import narrowed
-from petastorm_repeat._sources.tables.snapshot import NONE_DELETED, VACUUMED, Snapshot, Statistics, TableFile
+from petastorm_repeat._sources.tables.snapshot import NONE_DELETED, VACUUMED, Snapshot, TableFile
 from petastorm_repeat.errors import DataReadError
 
 _EQUALITY = "equality deletes"
+
+
+@dataclass(frozen=True)
+class IcebergFile(TableFile):
+    rows: int = 0
+
+    def may_be_resized(self, rows: int) -> bool:
+        return rows == self.rows  # Some writers leave a wrong size in the manifest.
+
+
+class Statistics(NamedTuple):
+    """Of one column, with an entry for each file. Null is unknown."""
+
+    least: pa.Array
+    greatest: pa.Array
+    nulls: pa.Array
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class IcebergSnapshot(Snapshot):
+    statistics: Mapping[str, Statistics]
+
+    def logged_bounds(self, number: int, name: str) -> tuple[pa.Array | None, Any]:
+        if name not in self.statistics:
+            return None, None
+        least, greatest, nulls = (each.slice(number, 1) for each in self.statistics[name])
+        return pa.concat_arrays([least, greatest]), nulls[0].as_py()
 
 
 def open_table(
     table: Any,
     version: int | datetime.datetime | None,
     filesystem: Any,
-    storage_options: Mapping[str, Any] | None,
+    storage_options: StorageOptions | None,
 ) -> Snapshot:
-    """`table` is a Table, a scan, or the URL of a metadata file on `filesystem`."""
+    """`table` is a Table, a scan, or the URL of a metadata file."""
+    if isinstance(table, str):
+        found, _ = resolve(table, filesystem=filesystem, storage_options=storage_options)
+        return snapshot_in(Store(found, renewal(table, filesystem, storage_options)), table, version)
+    scan = _scan(table)
+    latest_io = LatestIO(table, scan)
     try:
-        scan = _scan(table, filesystem)
+        return _opened(scan, version, filesystem, storage_options, latest_io)
+    except OSError as error:  # The table may have been loaded hours ago.
+        if not refuses_keys(error):
+            raise
+    return _opened(scan.update(io=latest_io()), version, filesystem, storage_options, latest_io)
+
+
+def snapshot_in(store: Store, url: str, version: int | datetime.datetime | None = None) -> Snapshot:
+    with _explaining_missing_files():
+        scan = scan_of_file(url, store)
+    return _opened(scan, version, None, None, LatestIO(None, scan))
+
+
+def _opened(
+    scan: DataScan,
+    version: int | datetime.datetime | None,
+    filesystem: Any,
+    storage_options: StorageOptions | None,
+    latest_io: LatestIO,
+) -> Snapshot:
+    with _explaining_missing_files():
         if version is not None and (chosen := _chosen(scan, version)) != scan.snapshot():
             scan = scan.update(snapshot_id=chosen.snapshot_id)  # That also brings back its columns.
         tasks = _tasks(scan)
-        store, files = _files(scan, tasks, filesystem, storage_options)
+        urls = [task.file.file_path for task in tasks]
+        store, paths = located(scan, urls, filesystem, storage_options, latest_io)
+        files = _files(scan, tasks, store, paths)
+    if scan.row_filter != AlwaysTrue():
+        schema = scan.table_metadata.schema()  # pyiceberg reads a filter by the latest names.
+        bound = bind(schema, scan.row_filter, scan.case_sensitive)
+        plain = sanitize_column_names(schema)  # It would take a dot in a name for a step into a struct.
+        snapshot = _snapshot(scan, schema, plain, tasks, store, files)
+        files = narrowed(snapshot, expression_to_pyarrow(bound, plain))
+    return _snapshot(scan, scan.projection(), scan.projection(), tasks, store, files)
+
+
+@contextlib.contextmanager
+def _explaining_missing_files() -> Iterator[None]:
+    try:
+        yield
     except FileNotFoundError as error:
         raise DataReadError(
             f"A file of the Iceberg table is missing: {in_words(error)}. If the table was moved, pass a "
             f"Table whose FileIO maps the old paths. {VACUUMED}"
         ) from error
-    if scan.row_filter != AlwaysTrue():
-        schema = scan.table_metadata.schema()  # pyiceberg reads a filter by the latest names.
-        test = expression_to_pyarrow(bind(schema, scan.row_filter, scan.case_sensitive), schema)
-        files = narrowed(_snapshot(scan, schema, tasks, store, files), test)
-    return _snapshot(scan, scan.projection(), tasks, store, files)
 
 
-def misreads_as_files(url: str, filesystem: Any) -> bool:
-    scan = scan_of_file(url, filesystem)
-    snapshot, schema = scan.snapshot(), scan.projection()
-    if snapshot and snapshot.summary and int(snapshot.summary.get("total-delete-files") or 0):
-        return True
-    ever = {
-        (each, old.find_column_name(each)) for old in scan.table_metadata.schemas for each in old.field_ids
-    }
+def _has_mapped_columns(metadata: Any) -> bool:
+    schema = metadata.schema()
+    ever = {(each, old.find_column_name(each)) for old in metadata.schemas for each in old.field_ids}
     return any(
         name != schema.find_column_name(each) or schema.find_field(each).initial_default is not None
         for each, name in ever
     )
 
 
-def _scan(table: Any, filesystem: Any) -> DataScan:
-    if isinstance(table, str):
-        return scan_of_file(table, filesystem)
+def _scan(table: Any) -> DataScan:
     scan = table.scan() if isinstance(table, Table) else table
     if not isinstance(scan, DataScan) or scan.limit is not None:
         raise ValueError(
@@ -117,28 +174,33 @@ def _tasks(scan: DataScan) -> list[FileScanTask]:
 
 
 def _files(
-    scan: DataScan, tasks: Sequence[FileScanTask], filesystem: Any, storage_options: Mapping[str, Any] | None
-) -> tuple[Store, list[TableFile]]:
-    store, paths = located(scan, [task.file.file_path for task in tasks], filesystem, storage_options)
+    scan: DataScan, tasks: Sequence[FileScanTask], store: Store, paths: Sequence[str]
+) -> list[TableFile]:
     deletes = list({file for task in tasks for file in task.delete_files})
     read = in_parallel(lambda file: _read_deletes(scan.io, file), deletes, store.threads)
-    positions, files = dict(zip(deletes, read, strict=True)), []
+    positions, files = dict(zip(deletes, read, strict=True)), list[TableFile]()
     for number, (task, path) in enumerate(zip(tasks, paths, strict=True)):
         url, size = task.file.file_path, task.file.file_size_in_bytes
         parts = [np.asarray(positions[each].get(url, ()), np.int64) for each in task.delete_files]
         name = url.removeprefix(scan.table_metadata.location).lstrip("/")
         deleted = np.unique(np.concatenate([NONE_DELETED, *parts]))
-        files.append(TableFile(path, name, size, None, {}, number, deleted))
-    return store, files
+        files.append(IcebergFile(path, name, size, None, {}, number, deleted, task.file.record_count))
+    return files
 
 
 def _snapshot(
-    scan: DataScan, schema: Schema, tasks: Sequence[FileScanTask], store: Store, files: Sequence[TableFile]
+    scan: DataScan,
+    declared: Schema,
+    schema: Schema,
+    tasks: Sequence[FileScanTask],
+    store: Store,
+    files: Sequence[TableFile],
 ) -> Snapshot:
+    """`schema` is the `declared` one, perhaps with other names and without its defaults."""
     metadata, current = scan.table_metadata, scan.snapshot()
     specs, names = metadata.specs(), {each.field_id: each.name for each in schema.fields}
     stored_names = _mapped_names(metadata.name_mapping() or ())
-    columns = {each.name: _column(each, schema, stored_names) for each in schema_to_pyarrow(schema)}
+    columns = {each.name: _column(each, declared, stored_names) for each in schema_to_pyarrow(schema)}
 
     def partition(file: Any) -> dict[str, Any]:
         return {
@@ -148,7 +210,7 @@ def _snapshot(
         }
 
     pairs = zip(files, tasks, strict=True)
-    return Snapshot(
+    return IcebergSnapshot(
         store=store,
         paths=metadata.location,
         files=tuple(replace(file, partition=partition(task.file)) for file, task in pairs),
@@ -159,6 +221,7 @@ def _snapshot(
             for each in schema.fields
             if _has_bounds(kind := columns[each.name].field.type)
         },
+        has_mapped_columns=_has_mapped_columns(metadata),
         origin=scan.update(catalog=None),  # A catalog holds connections.
     )
 

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from petastorm_repeat._sources.parquet import Manifest, load_manifest
-from petastorm_repeat._sources.parquet.footer import Layout, read_footer
+from petastorm_repeat._sources.parquet.access import Store
+from petastorm_repeat._sources.parquet.file_bytes import ResizedError
+from petastorm_repeat._sources.parquet.footer import Footer, Layout, Layouts, read_footer
 from petastorm_repeat._sources.parquet.groups import STREAM_BUFFERS, Projection
 from petastorm_repeat._sources.parquet.manifest import for_each_footer
 from petastorm_repeat._sources.tables.columns import FIELD_ID
@@ -24,26 +30,24 @@ class TableManifest(Manifest):
     files: tuple[TableFile, ...]
 
     def __init__(self, snapshot: Snapshot, files: Sequence[TableFile] | None = None):
-        files = snapshot.files if files is None else tuple(files)
-        loaded = for_each_footer(snapshot, files, read_footer)
+        opened = for_each_footer(snapshot, snapshot.files if files is None else tuple(files), _opened)
+        files, loaded = tuple(each.file for each in opened), [(each.footer, each.metadata) for each in opened]
         super().__init__(snapshot, files, pa.schema([]), loaded)
         self.arrow_schema = pa.schema(column.field for column in snapshot.columns.values())
         layouts = {footer.layout: file for file, (footer, _) in zip(files, loaded, strict=True)}
         self._stored_names = {layout: self._match(layout, file) for layout, file in layouts.items()}
         self._renamed = {layout: self._rename(layout) for layout in layouts}
         self._stored_rows = self.group_rows
-        self._deleted = [
-            positions
-            for file, (footer, _) in zip(files, loaded, strict=True)
-            for positions in _deleted_by_group(file, footer.group_rows)
-        ]
+        self._deleted = [positions for each in opened for positions in each.deleted]
         self.group_rows = self._stored_rows - np.fromiter(map(len, self._deleted), np.int64)
 
     @cached_property
     def fingerprint(self) -> str:
-        digest = hashlib.sha256()
+        digest, deleted = hashlib.sha256(), iter(self._deleted)
         for file, footer in zip(self.files, self._footers, strict=True):
-            digest.update(footer.digest + file.relative_path.encode() + file.deleted.astype("<i8").tobytes())
+            digest.update(footer.digest + file.relative_path.encode())
+            for first_row in np.cumsum([0, *footer.group_rows])[:-1]:
+                digest.update((next(deleted).astype("<i8") + first_row).tobytes())
         return digest.hexdigest()[:32]
 
     def stored_positions(self, group: int, rows: np.ndarray) -> np.ndarray:
@@ -130,29 +134,51 @@ class TableManifest(Manifest):
                 )
             else:
                 columns.append(column.repeated(self.files[number].partition.get(name, column.default), rows))
-        table = pa.Table.from_arrays(columns, schema=projection.schema)
-        self._warn_of_old_calendar(group, projection, table)
-        return table
+        return pa.Table.from_arrays(columns, schema=projection.schema)
 
 
 load_manifest.register(Snapshot, TableManifest)
 
 
-def _deleted_by_group(file: TableFile, group_rows: Sequence[int]) -> list[np.ndarray]:
-    """Each group's deleted positions, counted from its own first row."""
+class _Opened(NamedTuple):
+    file: TableFile  # with its size and time as they are now, so that a later change is noticed
+    footer: Footer
+    metadata: pq.FileMetaData
+    deleted: list[np.ndarray]  # in each group, counted from its own first row
+
+
+def _opened(store: Store, file: TableFile, layouts: Layouts) -> _Opened:
+    if store.is_local:
+        with contextlib.suppress(OSError):  # Reading the footer says what is wrong.
+            file = replace(file, mtime_ns=os.stat(file.path).st_mtime_ns)
+    try:
+        footer, metadata = read_footer(store, file, layouts)
+    except ResizedError as error:
+        file = replace(file, size=error.size)
+        footer, metadata = read_footer(store, file, layouts)
+        if not file.may_be_resized(sum(footer.group_rows)):
+            raise
+    return _Opened(file, footer, metadata, _deleted_by_group(store, file, footer.group_rows))
+
+
+def _deleted_by_group(store: Store, file: TableFile, group_rows: Sequence[int]) -> list[np.ndarray]:
     edges = np.cumsum([0, *group_rows])
-    cuts = np.searchsorted(file.deleted, edges)
-    if cuts[-1] - cuts[0] != len(file.deleted):
+    deleted = file.deleted_positions(store) if len(file.deleted) <= edges[-1] else None
+    if deleted is None or not ((deleted >= 0) & (deleted < edges[-1])).all():
         raise DataReadError(
-            f"The table deletes rows {file.deleted[0]} to {file.deleted[-1]} of {file.path}, which has "
-            f"{edges[-1]} rows. The table is damaged: restore it, or open another table_version."
+            f"The table deletes rows past the end of {file.path}, which has {edges[-1]} rows. The table is "
+            "damaged: restore it, or open another table_version."
         )
-    return [file.deleted[cuts[group] : cuts[group + 1]] - edges[group] for group in range(len(group_rows))]
+    cuts = np.searchsorted(deleted, edges)
+    return [
+        (deleted[cuts[group] : cuts[group + 1]] - edges[group]).astype(np.uint32)
+        for group in range(len(group_rows))
+    ]
 
 
 def _without(table: pa.Table, deleted: np.ndarray, start: int) -> pa.Table:
     """`start` is the position of the table's first row."""
-    first, stop = np.searchsorted(deleted, [start, start + table.num_rows])
+    first, stop = np.searchsorted(deleted, np.array([start, start + table.num_rows], deleted.dtype))
     if first == stop:
         return table
     is_live = np.ones(table.num_rows, bool)

@@ -31,6 +31,8 @@ def narrowed(snapshot: Snapshot, test: pc.Expression) -> list[TableFile]:
     def narrow(file: TableFile) -> TableFile:
         groups = range(*manifest.group_file.searchsorted([file.number, file.number + 1]))
         passes = np.concatenate([np.zeros(0, bool), *(mask for group in groups for mask in passing(group))])
-        return replace(file, deleted=np.union1d(file.deleted, np.flatnonzero(~passes)))
+        return replace(
+            file, deleted=np.union1d(file.deleted_positions(snapshot.store), np.flatnonzero(~passes))
+        )
 
     return in_parallel(narrow, snapshot.files, snapshot.store.threads)

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import datetime
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Protocol, TypeAlias
 
 from petastorm_repeat._checks import optional_whole_number
 from petastorm_repeat._sources.parquet import Listing, list_dataset
 from petastorm_repeat._sources.parquet.access import Store
 from petastorm_repeat._sources.parquet.hugging_face import warn_of_splits
-from petastorm_repeat._sources.parquet.urls import resolve_all
+from petastorm_repeat._sources.parquet.urls import StorageOptions, renewal, resolve_all
 from petastorm_repeat._sources.tables import manifest  # noqa: F401  It teaches load_manifest about snapshots.
-from petastorm_repeat._sources.tables.file_lists import has_delta_log, warn_if_inside_table
+from petastorm_repeat._sources.tables.file_lists import has_delta_log, refuse_misread_files
 from petastorm_repeat._sources.tables.libraries import DELTA, ICEBERG, module_for
 
 
@@ -32,7 +33,7 @@ TableVersion: TypeAlias = int | datetime.datetime
 def open_dataset(
     location: Any,
     filesystem: Any = None,
-    storage_options: Mapping[str, Any] | None = None,
+    storage_options: StorageOptions | None = None,
     *,
     table_version: TableVersion | None = None,
     split: str | None = None,
@@ -40,12 +41,12 @@ def open_dataset(
     """A table's snapshot, or else the listing of plain Parquet."""
     version = _checked_version(table_version)
     is_list = isinstance(location, Sequence) and not isinstance(location, str | bytes)
-    urls = list(location) if is_list else [location]
+    urls, given = list(location) if is_list else [location], filesystem
 
     def table(kind: str) -> Listing:
         if split is not None:
             raise ValueError(f"A table has no splits, but got split={split!r}. Choose rows with filters.")
-        return module_for(kind).open_table(urls[0], version, filesystem, storage_options)
+        return module_for(kind).open_table(urls[0], version, given, storage_options)
 
     if len(urls) == 1 and (kind := _kind_of_object(urls[0])):
         return table(kind)
@@ -68,10 +69,11 @@ def open_dataset(
             "Leave it out."
         )
     if listing.root is None:
-        warn_if_inside_table(listing, urls[0])
+        refuse_misread_files(listing, urls[0])
     elif split is None:
         warn_of_splits(listing.root, (file.relative_path for file in listing.files))
-    return listing
+    renew = renewal(urls[0], given, storage_options)
+    return listing if renew is None else replace(listing, store=Store(filesystem, renew))
 
 
 def is_table_object(value: Any) -> bool:
@@ -81,7 +83,7 @@ def is_table_object(value: Any) -> bool:
 def _kind_of_object(value: Any) -> str | None:
     """By the modules of its classes, so that nothing is imported."""
     for kind in type(value).__mro__:
-        if kind.__module__ in ("deltalake.table", f"{__package__}.delta"):
+        if kind.__module__ in ("deltalake.table", f"{__package__}.delta_stores"):
             return DELTA
         if kind.__module__.startswith("pyiceberg."):
             return ICEBERG

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
 
 from petastorm_repeat._sources.parquet import DataFile, Listing
+from petastorm_repeat._sources.parquet.access import Store
+from petastorm_repeat._sources.parquet.old_calendar import allowing_for_old_calendar
 from petastorm_repeat._sources.parquet.statistics import Bounds
 from petastorm_repeat._sources.tables.columns import Column
 
@@ -23,17 +25,17 @@ VACUUMED = (
 
 @dataclass(frozen=True)
 class TableFile(DataFile):
-    number: int = 0  # its place in the snapshot's statistics
-    deleted: np.ndarray = field(default_factory=lambda: NONE_DELETED, compare=False)  # positions, sorted
+    number: int = 0  # its place in the snapshot
+    deleted: Sized = field(default_factory=lambda: NONE_DELETED, compare=False)
     after_change: ClassVar[str] = f"after this version of the table was written. {VACUUMED}"
 
+    def deleted_positions(self, store: Store) -> np.ndarray:
+        """Sorted."""
+        return np.asarray(self.deleted)
 
-class Statistics(NamedTuple):
-    """Of one column, with an entry for each file. Null is unknown."""
-
-    least: pa.Array
-    greatest: pa.Array
-    nulls: pa.Array
+    def may_be_resized(self, rows: int) -> bool:
+        """Whether a file of that many rows is this one, although the log gives it another size."""
+        return False
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -44,7 +46,7 @@ class Snapshot(Listing):
     sidecar_files: Mapping[str, DataFile] = field(default_factory=dict)
     int96_unit: str = "us"
     columns: Mapping[str, Column]
-    statistics: Mapping[str, Statistics]
+    has_mapped_columns: bool  # so that a file's own names and values may not be the table's
     # A location that stands for this version, and can be pickled: a DeltaVersion or an Iceberg scan.
     origin: Any
 
@@ -61,13 +63,16 @@ class Snapshot(Listing):
         return pa.scalar(file.partition[name], self.columns[name].field.type)
 
     def bounds(self, file: DataFile, name: str) -> Bounds | None:
-        if name not in self.statistics or not isinstance(file, TableFile):
+        if name not in self.columns or not isinstance(file, TableFile):
             return None
-        least, greatest, nulls = (each.slice(file.number, 1) for each in self.statistics[name])
-        values = pa.concat_arrays([least, greatest])
-        if values.is_null(nan_is_null=True).true_count:
+        values, nulls = self.logged_bounds(file.number, name)
+        if values is None or values.is_null(nan_is_null=True).true_count:
             return None
-        return Bounds(values, nulls[0].as_py() != 0)
+        return Bounds(allowing_for_old_calendar(values), nulls != 0)
+
+    def logged_bounds(self, number: int, name: str) -> tuple[pa.Array | None, Any]:
+        """A file's least and greatest value in a column, and its number of nulls. None is unknown."""
+        raise NotImplementedError
 
     def describe_table(self, columns: Sequence[str]) -> dict[str, Any]:
         # An Iceberg snapshot goes back to the columns that it was written with, once it is not the latest.
