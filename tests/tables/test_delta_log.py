@@ -34,10 +34,16 @@ def add_again(folder, **changes):
     delta.commit(folder, {"remove": add}, {"add": add | changes})
 
 
+def assert_is_beyond_deltalake(reader, why):
+    with pytest.raises(ValueError, match=f"it has {why}. Pass the expected keys"):
+        reader.dataset.listing.origin.open()
+
+
 def test_a_thousand_files_with_a_vector_each(tmp_path):
     delta.delete_by_vectors(table_of(tmp_path, 1000, 2), lambda _: [1])
     with make_reader(tmp_path) as reader:
         assert reader.num_rows == 1000
+    assert_is_beyond_deltalake(reader, "over 256 deletion vectors")
 
 
 @pytest.mark.parametrize("storage", [{"storage": "i"}, {"storage": "p", "prefix": "a b"}, {"prefix": "ab"}])
@@ -114,7 +120,7 @@ def test_spark_vectors_are_as_in_plain_parquet(tmp_path, spark):
     assert values_in(table, **options) == values_in(tmp_path / "plain", **options)
     assert values_in(table, **options)["features"] == [[1, 2], [0, 3]]
     assert stored(table).to_pylist() == stored(tmp_path / "plain").to_pylist()
-    assert_exact_epochs(make_reader(table), "id", table)
+    assert_is_beyond_deltalake(make_reader(table), "a user-defined type")
 
 
 def test_widened_types(tmp_path):
@@ -147,7 +153,7 @@ def test_widened_types(tmp_path):
         "l": [3],
     }
     assert ids_in(tmp_path, filters=[("f", ">", 0.1)]) == [1]
-    assert_exact_epochs(make_reader(tmp_path), "id", tmp_path)
+    assert_is_beyond_deltalake(make_reader(tmp_path), "the feature typeWidening")
 
 
 def test_an_unknown_type_is_refused_by_name(tmp_path):

@@ -5,43 +5,26 @@ pyarrow checks a chunk's description only when Python asks for it, and if it is 
 
 from __future__ import annotations
 
-import contextlib
-import os
-
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 _USUAL_WIDTHS = (4, 8, 16, 32)
 
 
-class _ReadBegan(Exception):
-    pass
-
-
-class _NoData:
-    """A file of any size, which cannot be read."""
-
-    closed = False
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> None:
-        pass
-
-    def tell(self) -> int:
-        return 1 << 62
-
-    def read(self, size: int) -> bytes:
-        raise _ReadBegan
-
-
 def check_chunks(metadata: pq.FileMetaData) -> None:
     """Raise OSError or one of Arrow's errors, unless `metadata.row_group(i).column(j)` is safe for all.
 
-    To plan a buffered read, pyarrow makes the same checks, and there it does raise.
+    To plan a buffered read, pyarrow makes the same checks, and there it does raise. The plan is for a file of
+    any size, which is closed before a byte is asked of it.
     """
-    reader = pq.ParquetReader()
-    reader.open(pa.PythonFile(_NoData(), mode="r"), metadata=metadata, pre_buffer=True)
-    with contextlib.suppress(_ReadBegan):
+    reader, some_memory = pq.ParquetReader(), pa.allocate_buffer(1)
+    with pa.BufferReader(pa.foreign_buffer(some_memory.address, 1 << 62, some_memory)) as no_file:
+        reader.open(no_file, metadata=metadata, pre_buffer=True)
+    try:
         next(reader.iter_batches(1, range(metadata.num_row_groups), use_threads=False), None)
+    except (OSError, pa.ArrowInvalid) as error:
+        if "closed BufferReader" not in str(error):
+            raise
 
 
 def chunk_statistics(metadata: pq.FileMetaData, group: int, leaf: int) -> pq.Statistics | None:

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import pyarrow as pa
 
 from petastorm_repeat._sources.parquet.access import Store
-from petastorm_repeat._sources.parquet.retries import in_parallel
+from petastorm_repeat._sources.parquet.retries import in_parallel, refuses_keys
 from petastorm_repeat.errors import DataReadError
 
 # A request costs about as much time as a megabyte of transfer, and one connection is slower than several.
@@ -49,9 +49,10 @@ def changed(file: DataFile, how: str) -> DataReadError:
 
 
 def unreachable(place: str, error: Exception) -> DataReadError:
+    hint = " If keys have expired, storage_options may be a function that gives new ones."
     return DataReadError(
-        f"Cannot read {place}: {in_words(error)}. "
-        "Check that the store can be reached and the file may be read."
+        f"Cannot read {place}: {in_words(error)}. Check that the store can be reached and the file may be "
+        f"read.{hint if refuses_keys(error) else ''}"
     )
 
 

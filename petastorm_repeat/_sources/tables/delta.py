@@ -6,9 +6,10 @@ import contextlib
 import datetime
 import json
 import posixpath
+import re
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any
 from urllib.parse import unquote
@@ -36,6 +37,7 @@ _FEATURES = {
     *("typeWidening", "typeWidening-preview", "variantType", "variantType-preview"),
 }
 _CATALOG_FEATURES = {"catalogManaged", "catalogOwned-preview"}
+_MOST_VECTORS_FOR_DELTALAKE = 256  # Its version 1.7 reads 600, and hangs for ever on 1,000.
 
 
 @dataclass(frozen=True)
@@ -165,8 +167,18 @@ def _snapshot(state: State, origin: DeltaVersion, store: Store, root: str) -> Sn
             each["name"] for each in declared if "delta.typeChanges" in (each.get("metadata") or ())
         ),
         has_mapped_columns=mode != "none",
-        origin=origin,
+        origin=replace(origin, beyond_deltalake=_beyond_deltalake(state)),
     )
+
+
+def _beyond_deltalake(state: State) -> str | None:
+    if re.search(r'"type": *"udt"', state.metadata["schemaString"]):
+        return "a user-defined type"
+    if any(name.startswith("typeWidening") for name in state.protocol.get("readerFeatures") or ()):
+        return "the feature typeWidening"
+    if sum(add.vector is not None for add in state.files.values()) > _MOST_VECTORS_FOR_DELTALAKE:
+        return f"over {_MOST_VECTORS_FOR_DELTALAKE} deletion vectors"
+    return None
 
 
 def _mapping_mode(state: State) -> str:

@@ -36,6 +36,7 @@ class DeltaVersion:
     options: dict[str, str] | None = field(repr=False)  # the DeltaTable's, if there was one
     number: int
     store: Store | None = field(default=None, repr=False, compare=False)
+    beyond_deltalake: str | None = None  # what the table has that deltalake refuses or hangs on
 
     @classmethod
     def of(cls, table: Any) -> DeltaVersion:
@@ -45,15 +46,20 @@ class DeltaVersion:
     def open(self) -> Any:
         """This version as a DeltaTable, for a reading that shares no code with ours."""
         deltalake, url, options = imported_for(DELTA, "deltalake"), self.url, self.options
+        if self.beyond_deltalake:
+            raise self._refusal(f"it has {self.beyond_deltalake}")
         if self.store is not None and (options is None or self.store.is_local or self.store.can_renew):
             url, options = _url_and_options(url, self.store)
         try:
             return deltalake.DeltaTable(url, self.number, options)
         except deltalake.exceptions.DeltaError as error:
-            raise ValueError(
-                f"The rows that the Delta table {self.url} should have are taken from deltalake, which "
-                f"cannot open it: {in_words(error):.200}. Pass the expected keys instead."
-            ) from error
+            raise self._refusal(in_words(error)[:200]) from error
+
+    def _refusal(self, why: str) -> ValueError:
+        return ValueError(
+            f"The rows that the Delta table {self.url} should have are taken from deltalake, which cannot "
+            f"read it: {why}. Pass the expected keys instead."
+        )
 
 
 def _url_and_options(url: str, store: Store) -> tuple[str, dict[str, str] | None]:

@@ -20,7 +20,10 @@ _TYPES = {
     **{"interval year": pa.int32(), "interval month": pa.int32()},
     **{f"interval {unit}": pa.int64() for unit in ("day", "hour", "minute", "second")},
 }
-_VARIANT = {"type": "struct", "fields": [{"name": name, "type": "binary"} for name in ("metadata", "value")]}
+_VARIANT: Any = {
+    "type": "struct",
+    "fields": [{"name": name, "type": "binary"} for name in ("metadata", "value")],
+}
 _LAST_ZONE_WITH_SECONDS = 94_694_400 * 10**6  # It ended before 1973.
 
 

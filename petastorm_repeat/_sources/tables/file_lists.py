@@ -75,7 +75,8 @@ def _tables_above(store: Store, by_folder: dict[str, list[str]]) -> dict[tuple[s
     def ask_once(ask: Callable[[Store, str], Any], folders: set[str]) -> dict[str, Any]:
         return dict(in_parallel(lambda each: (each, ask(store, each)), list(folders), store.threads))
 
-    tables, places = defaultdict(list), {folder: _ancestors(folder) for folder in by_folder}
+    tables: dict[tuple[str, str, str], list[str]] = defaultdict(list)
+    places = {folder: _ancestors(folder) for folder in by_folder}
     # Delta may put its files in folders of random names, and Iceberg anywhere below `data`.
     has_log = ask_once(has_delta_log, {place for each in places.values() for place in each[:2]})
     latest = ask_once(_latest_metadata, {p for each in places.values() for p in each if p.endswith("/data")})

@@ -266,21 +266,6 @@ def test_plain_columns_beside_encrypted_ones(tmp_path):
     assert metadata.num_rows == 3
 
 
-@pytest.mark.parametrize(
-    "notes", [{"org.apache.spark.legacyDateTime": ""}, {"org.apache.spark.version": "2.4.8"}]
-)
-@pytest.mark.parametrize("early", [dt.date(1582, 10, 4), [{"at": dt.datetime(1899, 12, 31)}]])
-def test_sparks_legacy_calendar(tmp_path, notes, early):
-    table = pa.table({"early": [early], "late": [dt.date(1582, 10, 15)]})
-    write(tmp_path / "a", table.replace_schema_metadata({"org.apache.spark.version": "3.5.1"}))
-    assert values_in(tmp_path)["early"] == plain([early])
-    write(tmp_path / "b", pa.concat_tables([table] * 2).replace_schema_metadata(notes), row_group_size=1)
-    assert len(values_in(tmp_path, schema_fields=["late"])["late"]) == 3
-    with pytest.warns(UserWarning, match=r"'early' in row group . of \S+/b.*CORRECTED") as caught:
-        assert len(list(make_reader(tmp_path))) == 3
-    assert len(caught) == 1
-
-
 @pytest.mark.slow
 def test_what_spark_writes_in_its_legacy_calendar_and_its_zone(tmp_path, spark):
     session = spark.newSession()
@@ -288,6 +273,6 @@ def test_what_spark_writes_in_its_legacy_calendar_and_its_zone(tmp_path, spark):
     session.conf.set("spark.sql.parquet.datetimeRebaseModeInWrite", "LEGACY")
     columns = "date'1000-01-01' born, timestamp'2020-01-01 09:00:00' at, timestamp'9999-12-31 09:00:00' until"
     session.sql(f"select {columns}").write.partitionBy("at").parquet(str(tmp_path / "data"))
-    with pytest.warns(UserWarning, match="'born'.*legacy calendar"):
-        values = values_in(tmp_path / "data", int96_unit="us")
+    values = values_in(tmp_path / "data", int96_unit="us")
+    assert values["born"] == plain([dt.date(1000, 1, 1)])
     assert (values["at"], values["until"]) == (["2020-01-01 09:00:00"], plain([dt.datetime(9999, 12, 31)]))

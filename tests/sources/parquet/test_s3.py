@@ -8,6 +8,7 @@ import random
 import subprocess
 import sys
 from collections import Counter
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ import pyarrow.fs as pafs
 import pyarrow.parquet as pq
 import pytest
 
+from petastorm_repeat import make_reader
 from petastorm_repeat._petastorm.parquet_dataset import ParquetDataset
 from petastorm_repeat._sources.parquet import list_dataset, load_manifest, resolve, retries
 from petastorm_repeat.errors import DataReadError
@@ -162,7 +164,7 @@ def test_a_lasting_fault_ends_in_an_error_that_names_the_file(proxy, bare, url, 
     with pytest.raises(DataReadError, match=r"row group 1 of datasets/ids/part-00003.parquet.*be reached"):
         manifest.read(4, ["id"])
     # curl itself tries once more when a connection that it had kept is reset.
-    assert len(proxy.faults) - (fault == "reset") == len(retries.PAUSES) + 1
+    assert len(proxy.faults) - (fault == "reset") == 3 * len(retries.PAUSES) + 1
     proxy.fault = None
     assert manifest.read(4, ["id"])["id"].to_pylist() == list(range(40, 50))
 
@@ -179,6 +181,72 @@ def test_a_refusal_is_not_retried(proxy, url):
     with pytest.raises(DataReadError, match=r"datasets/ids.*credentials"):
         list_dataset(url, storage_options=proxy.storage_options)
     assert len(proxy.faults) == 1
+
+
+def test_an_epoch_is_exact_although_its_keys_expire_twice(proxy, url):
+    asked, requests, proxy.valid_key = [], count(1), "first"
+
+    def expire(request):
+        proxy.valid_key = {2: "second", 9: "third"}.get(next(requests), proxy.valid_key)
+
+    def options():
+        asked.append(proxy.valid_key)
+        return proxy.storage_options | {"key": proxy.valid_key}
+
+    with make_reader(url, storage_options=options, workers_count=2) as reader:
+        proxy.fault = expire
+        assert sorted(ids_of(reader)) == list(range(60))
+    assert asked[0] == "first" and asked[-1] == "third" and len(asked) <= 3
+
+
+def test_a_function_for_keys_goes_to_other_processes(proxy, url, tmp_path):
+    def expire(key):
+        (tmp_path / "key").write_text(key)
+        proxy.valid_key = key
+
+    expire("first")
+    settings = proxy.storage_options
+    reader = make_reader(url, storage_options=lambda: settings | {"key": (tmp_path / "key").read_text()})
+    copy = pickle.loads(pickle.dumps(reader))
+    expire("second")
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: sys.exit(len(list(reader))), daemon=True
+    )
+    child.start()
+    child.join(60)
+    assert child.exitcode == 60 and sorted(ids_of(copy)) == list(range(60))
+
+
+@pytest.mark.parametrize(
+    ("later", "message"),
+    [
+        (lambda settings: settings, r"part-00000.parquet.*status 400.*If keys have expired"),
+        (lambda settings: settings["absent"], r"asking for new ones failed with KeyError\('absent'\)"),
+        (lambda settings: None, "must return a dict, but returned a NoneType"),
+    ],
+)
+def test_a_function_that_gives_no_good_keys(proxy, url, later, message):
+    def options():
+        return later(proxy.storage_options) if proxy.valid_key else proxy.storage_options
+
+    with make_reader(url, storage_options=options, shuffle_row_groups=False) as reader:
+        proxy.valid_key = "another"
+        with pytest.raises(DataReadError, match=message):
+            next(reader)
+
+
+def test_no_request_follows_one_that_stalled_while_its_reader_was_stopped(proxy, url):
+    manifest = manifest_of(url, storage_options=proxy.storage_options | {"request_timeout": 1})
+    proxy.take_requests()
+    proxy.fault = lambda request: "stall"
+
+    def check_running():
+        if proxy.faults:
+            raise RuntimeError("stopped")
+
+    with pytest.raises(RuntimeError, match="stopped"):
+        retries.while_running(check_running, manifest.read, 0, ["id"])
+    assert kinds(proxy) == {"GET": 1}
 
 
 def test_an_object_replaced_just_before_its_bytes_are_sent(server, proxy, tmp_path):
@@ -259,16 +327,12 @@ def test_epochs_stay_exact_under_random_faults(proxy, bare, url):
 
 
 def test_a_reader_fetches_each_group_once_and_nothing_else(proxy, url):
-    from petastorm_repeat import make_reader
-
     with make_reader(url, storage_options=proxy.storage_options) as reader:
         assert sorted(ids_of(reader)) == list(range(60))
     assert kinds(proxy) == {"LIST": 1, "GET": 2 + 6, "HEAD": 2 + 6}
 
 
 def test_a_legacy_dataset_with_its_stored_schema(server, proxy, shared_data):
-    from petastorm_repeat import make_reader
-
     url = upload(server, shared_data / "petastorm-legacy" / "0.7.6", "legacy")
     with make_reader(url, ["id", "image_png"], storage_options=proxy.storage_options) as reader:
         rows = list(reader)
