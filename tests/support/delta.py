@@ -76,6 +76,13 @@ def delete_by_vectors(folder, choose, **storage):
     commit(folder, {"commitInfo": {"operation": "DELETE"}}, *actions)
 
 
+def writes_mapped_columns():
+    """The public tables test those with any version."""
+    import deltalake
+
+    return tuple(map(int, deltalake.__version__.split(".")[:2])) >= (1, 7)
+
+
 def require_features(folder, *names):
     features = dict.fromkeys(["readerFeatures", "writerFeatures"], names)
     commit(folder, {"protocol": {"minReaderVersion": 3, "minWriterVersion": 7, **features}})

@@ -183,6 +183,7 @@ def test_a_feature_that_cannot_be_read_is_refused_by_name(table, feature, messag
         make_reader(table)
 
 
+@pytest.mark.skipif(not delta.writes_mapped_columns(), reason="this deltalake cannot write the table")
 @pytest.mark.parametrize("mode", ["name", "id"])
 def test_mapped_columns_follow_renames_and_drops_at_any_depth(tmp_path, mode):
     rows = pa.table({"id": [1, 2], "a": [10, 20], "b": [5, 6], "s": [[{"x": 1, "y": 2}, None], None]})

@@ -165,10 +165,11 @@ def test_an_unknown_type_is_refused_by_name(tmp_path):
 def test_a_mapping_mode_counts_only_with_its_feature(tmp_path):
     table_of(tmp_path)
     metadata = json.loads(next(tmp_path.glob("_delta_log/*")).read_text().splitlines()[1])["metaData"]
-    schema = {"type": "struct", "fields": [delta.mapped_field("id", "long", 1)]}
-    changes = {"configuration": {"delta.columnMapping.mode": "name"}, "schemaString": json.dumps(schema)}
-    delta.commit(tmp_path, {"metaData": metadata | changes})
-    assert ids_in(tmp_path) == [0, 1, 2, 3]
+    delta.commit(tmp_path, {"metaData": metadata | {"configuration": {"delta.columnMapping.mode": "name"}}})
+    assert ids_in(tmp_path) == ids_in([tmp_path / "0000"]) == [0, 1, 2, 3]
+    delta.change_fields(tmp_path, lambda fields: fields[0].update(delta.mapped_field("id", "long", 1)))
+    with pytest.raises(DataReadError, match="maps its columns, but lacks the feature columnMapping"):
+        make_reader(tmp_path)
 
 
 def test_partitions_of_every_type(tmp_path):

@@ -43,6 +43,8 @@ class Delta(History):
     def __init__(self, seed, folder):
         super().__init__(seed)
         self.location, self.mode, self.deleted = folder, ["none", "name", "id"][seed % 3], {}
+        if self.mode != "none" and not delta.writes_mapped_columns():
+            pytest.skip("this deltalake cannot write the table")
         settings = delta.VECTORS | {"delta.columnMapping.mode": self.mode, "delta.checkpointInterval": "4"}
         DeltaTable.create(folder, SCHEMA, partition_by=["part"][: seed % 2], configuration=settings)
 

@@ -182,10 +182,13 @@ def _beyond_deltalake(state: State) -> str | None:
 
 
 def _mapping_mode(state: State) -> str:
+    mode = dict(state.metadata.get("configuration") or ()).get("delta.columnMapping.mode", "none").lower()
     features = state.protocol.get("readerFeatures") or ()
-    if state.protocol["minReaderVersion"] != 2 and "columnMapping" not in features:
-        return "none"
-    return dict(state.metadata.get("configuration") or ()).get("delta.columnMapping.mode", "none").lower()
+    if mode == "none" or state.protocol["minReaderVersion"] == 2 or "columnMapping" in features:
+        return mode
+    if "delta.columnMapping.physicalName" in state.metadata["schemaString"]:
+        raise ValueError("it maps its columns, but lacks the feature columnMapping")
+    return "none"  # Older versions of deltalake store the mode, and then ignore it.
 
 
 def _located(store: Store, root: str, uri: str) -> str:
