@@ -5,6 +5,7 @@ Spark reads such a day as the Gregorian day of the same year, month and number.
 
 from __future__ import annotations
 
+import operator
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -63,13 +64,20 @@ def rebased(array: pa.Array, physical_types: Sequence[str], calendar: OldCalenda
 def _rebased(array: pa.Array, physical_types: Iterator[str], calendar: OldCalendar) -> pa.Array:
     kind = array.type
     if isinstance(array, pa.ExtensionArray):
-        return pa.ExtensionArray.from_storage(kind, _rebased(array.storage, physical_types, calendar))
+        new = _rebased(stored := array.storage, physical_types, calendar)
+        return array if new is stored else pa.ExtensionArray.from_storage(kind, new)
     if pa.types.is_struct(kind):
-        members = [_rebased(array.field(at), physical_types, calendar) for at in range(kind.num_fields)]
-        return pa.StructArray.from_arrays(members, fields=list(kind), mask=array.is_null())
+        parts = [array.field(at) for at in range(kind.num_fields)]
+        members = [_rebased(part, physical_types, calendar) for part in parts]
+        if all(map(operator.is_, members, parts)):
+            return array
+        mask = array.is_null() if array.null_count else None  # A map's pairs must have none.
+        return pa.StructArray.from_arrays(members, fields=list(kind), mask=mask)
     if is_list(kind):
-        own, elements = array.buffers()[: kind.num_buffers], _rebased(array.values, physical_types, calendar)
-        return pa.Array.from_buffers(kind, len(array), own, offset=array.offset, children=[elements])
+        if (new := _rebased(stored := array.values, physical_types, calendar)) is stored:
+            return array
+        own = array.buffers()[: kind.num_buffers]
+        return pa.Array.from_buffers(kind, len(array), own, offset=array.offset, children=[new])
     physical_type = next(physical_types)
     is_local_time = pa.types.is_timestamp(kind) and kind.tz is None and physical_type != "INT96"
     if physical_type not in calendar.physical_types or is_local_time or not _has_early_time(array):
