@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import pyarrow as pa
 
 from petastorm_repeat._sources.parquet.access import Store
-from petastorm_repeat._sources.parquet.retries import in_parallel
+from petastorm_repeat._sources.parquet.retries import in_parallel, refuses_keys
 from petastorm_repeat.errors import DataReadError
 
 # A request costs about as much time as a megabyte of transfer, and one connection is slower than several.
@@ -34,14 +34,25 @@ class DataFile:
     )
 
 
+class ResizedError(DataReadError):
+    size: int
+
+
+def _resized(file: DataFile, size: int) -> ResizedError:
+    error = ResizedError(*changed(file, f"changed from {file.size} to {size} bytes").args)
+    error.size = size
+    return error
+
+
 def changed(file: DataFile, how: str) -> DataReadError:
     return DataReadError(f"{file.path} was {how} {file.after_change}")
 
 
 def unreachable(place: str, error: Exception) -> DataReadError:
+    hint = " If keys have expired, storage_options may be a function that gives new ones."
     return DataReadError(
-        f"Cannot read {place}: {in_words(error)}. "
-        "Check that the store can be reached and the file may be read."
+        f"Cannot read {place}: {in_words(error)}. Check that the store can be reached and the file may be "
+        f"read.{hint if refuses_keys(error) else ''}"
     )
 
 
@@ -76,8 +87,8 @@ class LocalSource:
     def check_unchanged(self) -> None:
         now = os.stat(self._file.path)
         if now.st_size != self._file.size:
-            raise changed(self._file, f"changed from {self._file.size} to {now.st_size} bytes")
-        # pyarrow's listing has whole seconds on some systems, and a table's log has no time to trust.
+            raise _resized(self._file, now.st_size)
+        # pyarrow's listing has whole seconds on some systems.
         if self._file.mtime_ns not in (None, now.st_mtime_ns, now.st_mtime_ns // 10**9 * 10**9):
             raise changed(self._file, "rewritten")
 
@@ -102,7 +113,7 @@ class RemoteSource:
     def first_open(cls, store: Store, file: DataFile) -> RemoteSource:
         size, stamp = store.version(file.path)
         if size != file.size:
-            raise changed(file, f"changed from {file.size} to {size} bytes")
+            raise _resized(file, size)
         return cls(store, file, stamp)
 
     @property
