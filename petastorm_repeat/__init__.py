@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from petastorm_repeat.validation import EpochValidator
     from petastorm_repeat.writer import write_dataset
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "EpochValidator",

@@ -17,6 +17,7 @@ from petastorm_repeat._cpython import before_threads_are_joined
 from petastorm_repeat._meter import Meter
 from petastorm_repeat._operators.base import CheckRunning
 from petastorm_repeat._schema.sending import REDUCERS
+from petastorm_repeat._sources.parquet.retries import while_running
 
 T = TypeVar("T")
 
@@ -127,7 +128,9 @@ class Pool:
             executor = self._executors.get(role)
             if executor is None:
                 executor = self._executors[role] = self._new_executor(role)
-            return executor.submit(work, *args)
+            if role == "process":
+                return executor.submit(work, *args)
+            return executor.submit(while_running, self.check_running, work, *args)
 
     def _new_executor(self, role: str) -> Executor:
         if role != "process":

@@ -12,6 +12,7 @@ from typing import Any
 import pyarrow as pa
 
 from petastorm_repeat._sources.parquet import Listing, Manifest, load_manifest
+from petastorm_repeat._sources.parquet.chunks import chunk_statistics
 from petastorm_repeat._sources.tables import Snapshot
 from petastorm_repeat._validation.stored import OpenFile, for_each_file
 
@@ -71,7 +72,7 @@ def _facts(file: OpenFile) -> _FileFacts:
     leaf = 0
     for field in file.schema:
         for number, group in enumerate(groups):
-            known = group.column(leaf).statistics
+            known = chunk_statistics(footer, number, leaf)
             if known is not None and known.has_min_max and not field.type.num_fields:
                 bounds.setdefault(field.name, []).append((known.min_raw, known.max_raw))
             # In a nested column the statistics count empty lists and null members too.

@@ -25,6 +25,7 @@ import pyarrow.parquet as pq
 
 from petastorm_repeat._checks import one_of, optional_whole_number, whole_number
 from petastorm_repeat._sources.parquet import resolve
+from petastorm_repeat._sources.parquet.chunks import check_chunks, chunk_statistics
 from petastorm_repeat._validation import keys, saved_arrays
 from petastorm_repeat._validation.digest import Digest
 from petastorm_repeat._validation.log import KEEPS, Expected, Kept, Log, Pass, Run, Sources, Worker
@@ -161,6 +162,7 @@ class _File:
                 )
         with self.naming_damage(), self._open() as handle:
             self.footer = pq.read_metadata(handle)
+            check_chunks(self.footer)
             self.schema = pa.schema([f for f in self.footer.schema.to_arrow_schema() if f.name != "data"])
 
     def _open(self) -> Any:
@@ -243,7 +245,7 @@ def _rebuild(file: _File, described: dict[str, Any]) -> Log:
         raise ValueError(f"it has the columns {file.schema.names} of types {file.schema.types}")
     groups: dict[int, list[int]] = {}
     for group in range(file.footer.num_row_groups):
-        statistics = file.footer.row_group(group).column(0).statistics
+        statistics = chunk_statistics(file.footer, group, 0)
         groups.setdefault(getattr(statistics, "min", -3), []).append(group)
     numbers = iter(range(1 << 31))
     keep = described.get("keep", "samples")

@@ -16,7 +16,9 @@ from petastorm_repeat import _columns
 from petastorm_repeat._columns.extensions import as_meant, needs_reading
 from petastorm_repeat._schema.unischema import UnischemaField
 from petastorm_repeat._sources.parquet import DataFile, Listing
+from petastorm_repeat._sources.parquet.chunks import check_chunks
 from petastorm_repeat._sources.parquet.encryption import is_signed, without_encryption
+from petastorm_repeat._sources.parquet.old_calendar import old_calendar, rebased
 from petastorm_repeat._sources.parquet.writers import range_index
 from petastorm_repeat.errors import DataReadError
 
@@ -31,6 +33,7 @@ class OpenFile:
         with self.naming_faults():
             self.parquet = pq.ParquetFile(handle, coerce_int96_timestamp_unit=listing.int96_unit)
             self._pass_over_encryption()
+            check_chunks(self.parquet.metadata)
             self.schema = self.parquet.schema_arrow
         footer = self.parquet.metadata
         index = range_index(footer.metadata or {}, footer.num_rows)
@@ -74,6 +77,10 @@ class OpenFile:
         with self.naming_faults():
             table = self.parquet.read_row_group(group, [name], use_threads=False)
         column, field = _columns.contiguous(table.column(name)), table.schema.field(name)
+        if (calendar := old_calendar(footer.metadata or {})).physical_types:
+            paths = enumerate(self.parquet.reader.column_paths)
+            stored = [footer.schema.column(leaf).physical_type for leaf, path in paths if path[0] == name]
+            column = rebased(column, stored, calendar)
         if needs_reading(field):
             return as_meant(column, field)
         if kind is not None and column.null_count == rows and not isinstance(kind, pa.BaseExtensionType):
@@ -107,7 +114,7 @@ def _naming_faults(file: DataFile) -> Iterator[None]:
 def for_each_file(listing: Listing, files: Sequence[DataFile], job: Callable[[OpenFile], T]) -> Iterator[T]:
     def run(file: DataFile) -> T:
         with _naming_faults(file):
-            handle = listing.filesystem.open_input_file(file.path)
+            handle = listing.store.open(file.path)
         with handle:
             return job(OpenFile(listing, file, handle))
 

@@ -7,6 +7,9 @@ from typing import Any
 
 import pyarrow as pa
 
+from petastorm_repeat._sources.parquet import load_manifest
+from petastorm_repeat._sources.tables import open_dataset
+
 
 def table_batches(origin: Any, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
     """These columns, at least one, of every live row, in any order. `origin` is a snapshot's."""
@@ -18,12 +21,22 @@ def table_batches(origin: Any, columns: Sequence[str]) -> Iterator[pa.RecordBatc
 
 
 def _delta_batches(origin: Any, names: Sequence[str]) -> Iterator[pa.RecordBatch]:
+    if origin.beyond_deltalake:
+        return _own_batches(origin, names)
     from deltalake import QueryBuilder
 
     # Unlike the library's pyarrow dataset, its SQL engine applies deletion vectors and column mapping.
     quoted = ", ".join('"' + name.replace('"', '""') + '"' for name in names)
     batches = QueryBuilder().register("data", origin.open()).execute(f"select {quoted} from data")
     return map(pa.record_batch, batches)
+
+
+def _own_batches(origin: Any, names: Sequence[str]) -> Iterator[pa.RecordBatch]:
+    """These check the order, the shards and the resuming, but not how the log was read."""
+    manifest = load_manifest(open_dataset(origin))
+    for group in range(len(manifest.group_rows)):
+        for table in manifest.stream(group, names, 1 << 16):
+            yield from table.to_batches()
 
 
 def _iceberg_batches(scan: Any, names: Sequence[str]) -> Iterator[pa.RecordBatch]:

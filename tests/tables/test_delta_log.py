@@ -37,13 +37,14 @@ def add_again(folder, **changes):
 def assert_is_beyond_deltalake(reader, why):
     with pytest.raises(ValueError, match=f"it has {why}. Pass the expected keys"):
         reader.dataset.listing.origin.open()
+    assert_exact_epochs(reader, "id", reader)
 
 
 def test_a_thousand_files_with_a_vector_each(tmp_path):
     delta.delete_by_vectors(table_of(tmp_path, 1000, 2), lambda _: [1])
     with make_reader(tmp_path) as reader:
         assert reader.num_rows == 1000
-    assert_is_beyond_deltalake(reader, "over 256 deletion vectors")
+        assert_is_beyond_deltalake(reader, "over 256 deletion vectors")
 
 
 @pytest.mark.parametrize("storage", [{"storage": "i"}, {"storage": "p", "prefix": "a b"}, {"prefix": "ab"}])

@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 
 from petastorm_repeat._schema.stored import ROW_GROUPS_PER_FILE_KEY
 from petastorm_repeat._sources.parquet.access import Store
+from petastorm_repeat._sources.parquet.chunks import check_chunks
 from petastorm_repeat._sources.parquet.file_bytes import DataFile, first_open
 from petastorm_repeat._sources.parquet.footer import fetch_footer, open_reader
 from petastorm_repeat.errors import PetastormMetadataError
@@ -24,7 +25,8 @@ def read_sidecar(store: Store, file: DataFile) -> pq.FileMetaData:
     try:
         with closing(first_open(store, file)) as source:
             footer = fetch_footer(source, file.size, LARGEST_SIDECAR)
-        return open_reader(pa.BufferReader(footer)).metadata
+        check_chunks(metadata := open_reader(pa.BufferReader(footer)).metadata)
+        return metadata
     except (OSError, ValueError, pa.ArrowException) as error:
         raise PetastormMetadataError(
             f"Cannot read {file.path}: {error}. {REGENERATE}, or delete it if the dataset is plain Parquet."

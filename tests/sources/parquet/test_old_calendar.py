@@ -8,6 +8,7 @@ import pytest
 
 from petastorm_repeat import make_reader
 from petastorm_repeat.errors import DataReadError
+from tests.support.reading import assert_validator_agrees
 from tests.support.stores import write
 
 pytestmark = pytest.mark.both
@@ -38,6 +39,7 @@ def test_dates_at_any_depth_and_in_filters(tmp_path, notes, day):
     write(tmp_path / "a", table(STORED).replace_schema_metadata(notes), row_group_size=1)
     assert rows_in(tmp_path).to_pylist() == table(day).to_pylist()
     assert len(list(make_reader(tmp_path, ["day"], filters=[("day", "=", day)]))) == 1
+    assert_validator_agrees(tmp_path, "row", row_id_field="row", filters=[("day", "=", day)])
 
 
 @pytest.mark.parametrize(

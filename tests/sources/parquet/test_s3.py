@@ -7,7 +7,9 @@ import pickle
 import random
 import subprocess
 import sys
+import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 from pathlib import Path
 
@@ -246,6 +248,18 @@ def test_no_request_follows_one_that_stalled_while_its_reader_was_stopped(proxy,
 
     with pytest.raises(RuntimeError, match="stopped"):
         retries.while_running(check_running, manifest.read, 0, ["id"])
+    assert kinds(proxy) == {"GET": 1}
+
+
+def test_leaving_the_block_during_a_stall_starts_no_request(proxy, url):
+    options, stalled = proxy.storage_options | {"request_timeout": 2}, threading.Event()
+    with ThreadPoolExecutor(1) as consumer:
+        with make_reader(url, storage_options=options, workers_count=1) as reader:
+            proxy.take_requests()
+            proxy.fault = lambda request: stalled.set() or "stall"
+            reading = consumer.submit(next, reader)
+            assert stalled.wait(60)
+        assert "has been stopped" in str(reading.exception())
     assert kinds(proxy) == {"GET": 1}
 
 
