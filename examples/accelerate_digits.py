@@ -25,14 +25,10 @@ def train(url, checkpoint, *, resume=False, stop_after=None):
     for epoch in range(loader.epoch, EPOCHS):
         loader.set_epoch(epoch)
         for step, batch in enumerate(loader):
-            real = ~batch["is_padding"]  # On several ranks, the last step may hold a padding row.
-            losses = torch.nn.functional.cross_entropy(
-                model(batch["pixels"]), batch["label"], reduction="none"
-            )
-            accelerator.backward((losses * real).mean())
+            accelerator.backward(torch.nn.functional.cross_entropy(model(batch["pixels"]), batch["label"]))
             optimizer.step()
             optimizer.zero_grad()
-            trained.update(batch["id"][real].tolist())
+            trained.update(batch["id"].tolist())
             if (epoch, step) == stop_after:
                 accelerator.save_state(checkpoint)
                 return

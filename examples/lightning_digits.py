@@ -22,12 +22,8 @@ class Digits(lightning.LightningModule):
         self.layer = torch.nn.Linear(64, 10)
 
     def training_step(self, batch):
-        real = ~batch["is_padding"]  # On several ranks, the last step may hold a padding row.
-        trained.update(batch["id"][real].tolist())
-        losses = torch.nn.functional.cross_entropy(
-            self.layer(batch["pixels"]), batch["label"], reduction="none"
-        )
-        return (losses * real).mean()
+        trained.update(batch["id"].tolist())
+        return torch.nn.functional.cross_entropy(self.layer(batch["pixels"]), batch["label"])
 
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters(), 0.01)

@@ -11,7 +11,7 @@ try:
     import torch
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
-        "petastorm_repeat.pytorch needs PyTorch: pip install 'petastorm_repeat[torch]'", name=error.name
+        "petastorm_repeat.pytorch needs PyTorch: pip install torch", name=error.name
     ) from error
 
 from petastorm_repeat._adapters.torch.base import LoaderBase

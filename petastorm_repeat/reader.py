@@ -691,6 +691,12 @@ class Reader:
                 dataset or a loader is in the middle of a loop.
         """
         runtime = self._runtime
+        if consumed is None and self._is_read_ahead:
+            raise ValueError(
+                "A dataset or loader reads this reader through a WeightedSamplingReader, ahead of your loop, "
+                "so its state would leave out rows. Use petastorm_repeat.mix, which has a state. For the "
+                "start of the next epoch, call reset() first."
+            )
         if consumed is None and not self._cursor.has_begun:
             runtime.check_not_read_elsewhere()
         rest = self._cursor.rest() if consumed is None else runtime.rest_after(consumed, self._cursor)
@@ -749,7 +755,7 @@ class Reader:
 
     def _attach(self, runtime: Runtime) -> None:
         self._runtime, pipeline = runtime, runtime.pipeline
-        self._cursor = Cursor(runtime, pipeline, reader_converter(pipeline))
+        self._cursor, self._is_read_ahead = Cursor(runtime, pipeline, reader_converter(pipeline)), False
         self.schema: Unischema = pipeline.output.schema
         self.ngram: NGram | None = pipeline.output.ngram
         self.num_epochs, self.ragged_fields = pipeline.passes, pipeline.output.ragged_fields
@@ -759,6 +765,7 @@ class Reader:
     def _restart(self, start: State | None) -> None:
         old, pipeline = self._cursor, self._runtime.pipeline
         self._cursor = Cursor(self._runtime, pipeline, reader_converter(pipeline), start)
+        self._is_read_ahead = False
         old.close_when_idle()
 
     def _release_when_unused(self) -> None:

@@ -22,7 +22,7 @@ def with_remarks(field: pa.Field, refusal: str | None = None, caution: str | Non
     return field if new == old else pa.field(field.name, field.type, field.nullable, new or None)
 
 
-def with_caution(field: pa.Field, reason: str | None) -> pa.Field:
+def with_refusal(field: pa.Field, reason: str | None) -> pa.Field:
     """The field, which is refused for this reason unless it has an earlier one."""
     if reason is None:
         return field

@@ -33,6 +33,7 @@ class Rewound(Passes):
         with self._lock:
             mine = self._passes = self._passes + 1
             is_whole = self._rewind(is_first=mine == 1)
+            _note_read_ahead(self._reader)
         elements = _to_the_end(self._reader)
         while True:
             with self._lock:
@@ -118,6 +119,13 @@ class Remade(Passes):
     def release(self) -> None:
         while self._unused:
             _close(self._unused.pop())
+
+
+def _note_read_ahead(reader: Any) -> None:
+    """The places of a WeightedSamplingReader's readers now run ahead of the loop."""
+    for each in getattr(reader, "_readers", ()):
+        each._is_read_ahead = True
+        _note_read_ahead(each)
 
 
 def _close(reader: Any) -> None:

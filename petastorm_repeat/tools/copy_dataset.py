@@ -122,7 +122,7 @@ def _main(sys_argv: Sequence[str]) -> None:
     try:
         from pyspark.sql import SparkSession
     except ImportError as error:
-        raise SystemExit("error: copying needs Spark: pip install 'petastorm_repeat[spark]'") from error
+        raise SystemExit("error: copying needs Spark: pip install pyspark") from error
 
     is_ours = SparkSession.getActiveSession() is None
     with errors_as_messages():

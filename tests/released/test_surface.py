@@ -9,6 +9,12 @@ from tests.released.samples import recorded
 
 # Its constructor takes only values of private classes, so no program can call it. Its members are checked.
 MADE_BY_THE_PACKAGE = {"petastorm_repeat.validation:Epoch"}
+# Each has its upgrade step in the changelog.
+CHANGED = {
+    "petastorm_repeat.pytorch": [
+        "InMemBatchedDataLoader: rows_capacity had the default 1024 and now has None"
+    ]
+}
 
 
 def owners(sample):
@@ -29,7 +35,7 @@ def breaches_in(sample, label, owner):
 
 @pytest.mark.parametrize("module", owners("names"))
 def test_a_modules_names_take_the_same_calls(module):
-    assert list(breaches_in("names", module, importlib.import_module(module))) == []
+    assert list(breaches_in("names", module, importlib.import_module(module))) == CHANGED.get(module, [])
 
 
 @pytest.mark.parametrize("label", owners("instances"))

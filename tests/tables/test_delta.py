@@ -294,8 +294,8 @@ def test_without_the_extra_the_error_says_what_to_install(table, monkeypatch):
     for library in ("deltalake", "pyroaring", "pyiceberg.conversions"):
         monkeypatch.setitem(sys.modules, library, None)
     monkeypatch.delitem(sys.modules, "petastorm_repeat._sources.tables.iceberg", raising=False)
-    for url, extra in ((table, "delta"), (table / "v1.metadata.json", "iceberg")):
-        with pytest.raises(ModuleNotFoundError, match=rf"pip install 'petastorm_repeat\[{extra}\]'"):
+    for url, names in ((table, "deltalake pyroaring"), (table / "v1.metadata.json", "pyiceberg")):
+        with pytest.raises(ModuleNotFoundError, match=f"pip install {names}"):
             make_reader(url)
     assert ids_in(table, table_version=0) == list(range(60))  # Only a vector needs a library.
 

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from petastorm_repeat._columns.remarks import check_readable, with_caution, with_remarks
+from petastorm_repeat._columns.remarks import check_readable, with_refusal, with_remarks
 from petastorm_repeat._sources.parquet.faults import explain
 from petastorm_repeat._sources.parquet.file_bytes import DataFile, changed, reopen
 from petastorm_repeat._sources.parquet.folder_columns import folders_agree
@@ -30,7 +30,7 @@ from petastorm_repeat._sources.parquet.old_calendar import UnknownZoneError, reb
 from petastorm_repeat._sources.parquet.retries import in_parallel, in_parallel_if_waiting
 from petastorm_repeat._sources.parquet.schemas import Described, meant_columns, unify, widened
 from petastorm_repeat._sources.parquet.sidecar import check_counts
-from petastorm_repeat._sources.parquet.spellings import case_cautions
+from petastorm_repeat._sources.parquet.spellings import case_conflicts
 from petastorm_repeat._sources.parquet.writers import pandas_types
 from petastorm_repeat.errors import DataReadError
 
@@ -111,10 +111,13 @@ class Manifest:
         stored = [field for field in file_schema if field.name not in self._partition_names]
         # Only files that were left out hold these, so here they come from folders alone.
         stored += [field for name, field in listing.stored_columns.items() if name not in file_schema.names]
-        cautions = case_cautions((file, None) for file in listing.files)
-        cautions |= case_cautions(zip(files, (footer.layout for footer in footers), strict=True))
+        conflicts = case_conflicts((file, None) for file in listing.files)
+        conflicts |= case_conflicts(zip(files, (footer.layout for footer in footers), strict=True))
         self.arrow_schema = pa.schema(
-            [with_caution(field, cautions.get(field.name)) for field in (*listing.partition_schema, *stored)],
+            [
+                with_refusal(field, conflicts.get(field.name))
+                for field in (*listing.partition_schema, *stored)
+            ],
             file_schema.metadata,
         )
 

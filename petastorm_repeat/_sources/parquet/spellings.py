@@ -11,7 +11,7 @@ from petastorm_repeat._sources.parquet.file_bytes import DataFile
 from petastorm_repeat._sources.parquet.footer import Layout
 
 
-def case_cautions(files: Iterable[tuple[DataFile, Layout | None]]) -> dict[str, str]:
+def case_conflicts(files: Iterable[tuple[DataFile, Layout | None]]) -> dict[str, str]:
     """For columns, folders and struct members that some files spell in one case and others in another."""
     kinds = {(layout, tuple(file.partition)): file.path for file, layout in files}
     spellings: dict[tuple[str, ...], dict[tuple[str, ...], list[str]]] = {}
@@ -21,17 +21,17 @@ def case_cautions(files: Iterable[tuple[DataFile, Layout | None]]) -> dict[str, 
         }
         for name in names:
             spellings.setdefault((*name[:-1], name[-1].casefold()), {}).setdefault(name, []).append(path)
-    cautions = {}
+    conflicts = {}
     for found in spellings.values():
         for (one, paths), (other, other_paths) in combinations(found.items(), 2):
             # A file that has both shows that they are two columns.
             if set(paths).isdisjoint(other_paths):
-                cautions[one[0]] = cautions[other[0]] = (
+                conflicts[one[0]] = conflicts[other[0]] = (
                     f"{paths[0]} has {'.'.join(one)!r} and {other_paths[0]} has {'.'.join(other)!r}. Names "
                     "that differ in case are different columns, so each would be null in the other's files. "
                     "Rewrite the files with one spelling, or leave both out with schema_fields."
                 )
-    return cautions
+    return conflicts
 
 
 def _member_names(field: pa.Field) -> Iterator[tuple[str, ...]]:

@@ -6,12 +6,13 @@ import importlib
 from types import ModuleType
 
 DELTA, ICEBERG = "Delta Lake", "Iceberg"
-_EXTRAS = {DELTA: "delta", ICEBERG: "iceberg"}
+_MODULES = {DELTA: "delta", ICEBERG: "iceberg"}
+_PACKAGES = {DELTA: "deltalake pyroaring", ICEBERG: "pyiceberg"}
 
 
 def module_for(kind: str) -> ModuleType:
     """It has `open_table`, and `snapshot_in` for a store that is at hand."""
-    return imported_for(kind, f"{__package__}.{_EXTRAS[kind]}")
+    return imported_for(kind, f"{__package__}.{_MODULES[kind]}")
 
 
 def imported_for(kind: str, name: str) -> ModuleType:
@@ -19,6 +20,6 @@ def imported_for(kind: str, name: str) -> ModuleType:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
-            f"A table in {kind} format needs {error.name}: pip install 'petastorm_repeat[{_EXTRAS[kind]}]'",
+            f"A table in {kind} format needs {error.name}: pip install {_PACKAGES[kind]}",
             name=error.name,
         ) from error

@@ -79,11 +79,12 @@ def test_a_dataset_gets_the_methods_of_version_1():
     assert values(dataset) == [0, 1]
 
 
-def test_without_a_member_the_dataset_is_plain_and_says_so(tmp_path, monkeypatch):
+def test_without_a_member_only_a_plain_dataset_can_be_made(tmp_path, monkeypatch):
     monkeypatch.setattr(private_api, "_NEEDED", ("_gone",))
     with make_reader(write_ids(tmp_path, [4, 5])) as reader:
-        with pytest.warns(UserWarning, match=r"lacks \['_gone'\].*fuse=False"):
-            dataset = make_petastorm_dataset(reader)
+        with pytest.raises(RuntimeError, match=r"lacks \['_gone'\].*fuse=False"):
+            make_petastorm_dataset(reader)
+        dataset = make_petastorm_dataset(reader, fuse=False)
         assert not isinstance(dataset, private_api.DeferredDataset)
         assert_exact_epochs(ids_of(dataset.shuffle(4).repeat(2)), range(9), 2)
 

@@ -108,8 +108,18 @@ class Chain:
         return [operator for operator in operators if isinstance(operator, SlidingShuffle)]
 
     @property
+    def is_unordered(self) -> bool:
+        return any(options.deterministic is False for options in self.options)
+
+    @property
+    def races(self) -> bool:
+        """Whether a parallel call lets timing decide the order."""
+        orders = {operation.deterministic for operation in self.operations}
+        return False in orders or (None in orders and self.is_unordered)
+
+    @property
     def is_random(self) -> bool:
-        return self.pipeline.order.shuffle.is_random or bool(self.shuffles)
+        return self.pipeline.order.shuffle.is_random or bool(self.shuffles) or self.races
 
     @property
     def is_sharded(self) -> bool:

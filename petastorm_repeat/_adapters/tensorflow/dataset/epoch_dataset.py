@@ -24,7 +24,6 @@ from petastorm_repeat._adapters.tensorflow.dataset.plain_dataset import (
 from petastorm_repeat._adapters.tensorflow.dataset.row_functions import RowFunction
 from petastorm_repeat._adapters.tensorflow.dataset.spanning_shuffle import Spacing
 from petastorm_repeat._adapters.tensorflow.dataset.traits import BATCHING, Traits, flag, integer
-from petastorm_repeat._checks import warn_caller
 from petastorm_repeat._operators.batch import Batch
 from petastorm_repeat._runtime.pipeline import Count
 
@@ -33,11 +32,11 @@ _KEEP_EVERY_ROW = (*BATCHING, "interleave", "bucket_by_sequence_length")
 
 def dataset_of(chain: Chain) -> tf.data.Dataset:
     if missing := private_api.missing_members():
-        warn_caller(
-            f"TensorFlow {tf.__version__} lacks {missing}, so this is a plain dataset, as with fuse=False: "
-            "call shuffle() before repeat(), and shard with cur_shard. Upgrade petastorm_repeat."
+        raise RuntimeError(
+            f"Epochs are kept apart through members of tf.data, but TensorFlow {tf.__version__} lacks "
+            f"{missing}. Upgrade petastorm_repeat. Or pass fuse=False to make_petastorm_dataset, call "
+            "shuffle() before repeat(), and shard with cur_shard."
         )
-        return build(chain, "a plain dataset")
     return _SpanningDataset(chain) if chain.spans_passes else EpochDataset(chain)
 
 

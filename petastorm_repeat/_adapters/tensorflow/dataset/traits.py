@@ -31,18 +31,15 @@ class Traits:
     def of(cls, chain: Chain) -> Traits:
         pipeline, names = chain.pipeline, [operation.name for operation in chain.operations]
         size = pipeline.batch.size if pipeline.batch and chain.spans_passes else chain.rows_per_element
-        is_unordered = any(options.deterministic is False for options in chain.options)
-        orders = {operation.deterministic for operation in chain.operations}
-        races = False in orders or (None in orders and is_unordered)
         return cls(
             pipeline.passes != 1,
-            chain.is_random or races,
-            pipeline.order.shuffle.is_random or races or any(each.reshuffle for each in chain.shuffles),
+            chain.is_random,
+            pipeline.order.shuffle.is_random or chain.races or any(each.reshuffle for each in chain.shuffles),
             chain.is_sharded,
             (pipeline.batch is not None) + sum(name in BATCHING for name in names) - names.count("unbatch"),
             Cut.whole(chain.runtime, pipeline.order.parts, size or 1),
-            is_unordered,
-            None in orders,
+            chain.is_unordered,
+            any(operation.deterministic is None for operation in chain.operations),
         )
 
     def after(self, call: str, arguments: Mapping[str, Any]) -> Traits:
