@@ -65,6 +65,17 @@ class Agreement:
             )
         self.check()
 
+    def exchange(self, topic: str, mine: Any) -> dict[int, Any]:
+        """Replaces this rank's value, and returns those that its two neighbours have left, by rank."""
+        (rank, ranks), theirs = place_in_process_group(), {}
+        with self._store() as (store, key):
+            if store:
+                store.set(f"{key}/{topic}/{rank}", json.dumps(mine))
+                for other in {(rank - 1) % ranks, (rank + 1) % ranks}:
+                    if store.check([name := f"{key}/{topic}/{other}"]):
+                        theirs[other] = json.loads(store.get(name))
+        return theirs
+
     def is_second_to_read(self, rows: Any) -> bool:
         rank = place_in_process_group()[0]
         return bool(self.first(f"reader of {_digest(rows)}", rank) != rank)

@@ -150,9 +150,9 @@ class ReaderOptions:
             and not (self.shard.remainder == "drop" and self.ngram.follows_series)
         ):
             raise ValueError(
-                f"shard_remainder={self.shard.remainder!r} needs known lengths, and an NGram's are not. "
-                "Use 'keep', and take the same number of steps on every worker. With span_row_groups, use "
-                "'drop'."
+                f"shard_remainder={self.shard.remainder!r} needs known lengths on any data, and this NGram's "
+                "may be unknown. Use 'keep'. Or use 'drop', and give the NGram span_row_groups=True or "
+                "group_by."
             )
 
 

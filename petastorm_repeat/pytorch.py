@@ -76,7 +76,7 @@ def make_parquet_loader(
         url: A folder, a file, a glob or a list of them, as URLs or paths. Or a table, as for `make_reader`.
             Or what `mix` returned, whose readers then choose the fields, the shuffle and the shard.
         batch_size: The rows in each batch of each rank.
-        schema_fields: The fields to read, as for `make_reader`. None reads all.
+        schema_fields: The fields to read, as for `make_reader`, but no `NGram`. None reads all.
         shuffle: False gives the order of storage, on a single rank.
         seed: Fixes the order of every epoch. It must be the same on all ranks.
         drop_last: Drops the end of each epoch, so that every batch is full. Otherwise every row comes once,
@@ -87,8 +87,9 @@ def make_parquet_loader(
         pad_value: Pads lists of numbers to each batch's longest. A dict gives each column its own value.
         bucket_by: A column of lists, arrays or text. Rows of like length in it share a batch. The steps
             then depend on the number of ranks.
-        **reader_options: Further arguments of `make_reader`. `shuffle_buffer_size` is by default as many
-            rows as fill 128 MB, over all ranks. `virtual_shards` is 32 if the number of ranks divides that.
+        **reader_options: Further arguments of `make_reader`, except `num_epochs`. `shuffle_buffer_size` is by
+            default as many rows as fill 128 MB, over all ranks. `virtual_shards` is 32 if the number of ranks
+            divides that.
 
     Raises:
         TypeError: An argument is unknown.

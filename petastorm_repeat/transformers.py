@@ -14,7 +14,7 @@ from petastorm_repeat._adapters.hugging_face.arguments import check_training
 from petastorm_repeat._adapters.hugging_face.batches import Inputs, TrainerLoader
 from petastorm_repeat._adapters.hugging_face.evaluation import EvaluationLoader
 from petastorm_repeat._adapters.hugging_face.saving import ParquetLoaderState
-from petastorm_repeat._adapters.torch.base import loops_of
+from petastorm_repeat._adapters.torch.base import LoaderBase, loops_of
 from petastorm_repeat._adapters.torch.dataset import unshuffled
 from petastorm_repeat._operators.fields import PADDING_FIELD
 from petastorm_repeat._runtime.pipeline import Pipeline
@@ -44,6 +44,12 @@ class Trainer(transformers.Trainer):
         super().__init__(*args, **kwargs)
         self._has_own_collator = kwargs.get("data_collator", args[2] if len(args) > 2 else None) is not None
         self.add_callback(ParquetLoaderState())
+        for dataset in (self.train_dataset, self.eval_dataset):
+            if isinstance(dataset, LoaderBase) and not isinstance(dataset, ParquetLoader):
+                raise TypeError(
+                    f"Trainer takes a loader from make_parquet_loader, but got a {type(dataset).__name__}. "
+                    "Give that function the location, or pass ReaderDataset(reader)."
+                )
 
     def get_train_dataloader(self) -> Any:
         """The batches of `train_dataset`.

@@ -34,10 +34,9 @@ class StoredKeys:
         if self._filters is not None:
             self._filters.check(reader.dataset.manifest.arrow_schema)
         self._row_id = options and options.row_id_field
-        # For windows that follow series: each row group's place, and what decides on its windows.
-        self._series: list[tuple[Any, ...]] | None = (
-            [] if self._ngram and self._ngram.follows_series else None
-        )
+        # For windows that may span row groups: each group's place, and what decides on its windows.
+        may_span = self._ngram and (self._ngram.span_row_groups is not False or self._ngram.group_by)
+        self._series: list[tuple[Any, ...]] | None = [] if may_span else None
         self._groups: set[int] | None = None
         self._firsts: dict[
             int, tuple[int, int]
@@ -133,7 +132,7 @@ class StoredKeys:
                         rows.cells(self._ngram.timestamp_field.name),
                         map(rows.stored, self._key_steps()),
                     )
-                    self._series.append((number, series, times, keys.key_table(list(parts))))
+                    self._series.append((number, file.file.path, series, times, keys.key_table(list(parts))))
                 elif self._request.includes(number):
                     table = self._keys(rows)
                     counts.append(table.num_rows)

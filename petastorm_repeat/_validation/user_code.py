@@ -122,19 +122,37 @@ def function_keys(key: Key, rows: Rows) -> pa.Table:
 
 
 def series_keys(ngram: Any, key_steps: Mapping[str, int], groups: Sequence[tuple[Any, ...]]) -> pa.Table:
-    """Of windows that follow series. A group is its number, its rows' series and times, and their keys."""
-    members: dict[Any, list[tuple[Any, int]]] = {}
-    rows = itertools.count()
-    for number, series, times, _ in groups:
-        for time, *name in zip(times, *series, strict=True):
-            members.setdefault((ngram.span_row_groups or (number,), *name), []).append((time, next(rows)))
-    windows = []
-    for own in map(sorted, members.values()):
-        starts = window_starts(ngram, [time for time, _ in own])
-        windows += [[own[start + offset][1] for offset in (0, *key_steps.values())] for start in starts]
-    places = np.array(sorted(windows), np.int64).reshape(-1, 1 + len(key_steps))[:, 1:]
+    """Of an NGram's windows. A group is its number, its file, its rows' series and times, and their keys."""
+    windows = _windows(ngram, groups, ngram.span_row_groups)
+    numbers = np.repeat([group[0] for group in groups], [len(group[3]) for group in groups])
+    if ngram.span_row_groups is None and all(numbers[each[0]] == numbers[each[-1]] for each in windows):
+        windows = _windows(ngram, groups, False)
+    places = np.array(sorted(windows), np.int64).reshape(-1, ngram.length)[:, list(key_steps.values())]
     stored = keys.join([group[-1] for group in groups])
     return keys.key_table([column.take(at) for column, at in zip(stored.columns, places.T, strict=False)])
+
+
+def _windows(ngram: Any, groups: Sequence[tuple[Any, ...]], spans: bool | None) -> list[list[int]]:
+    """The rows of each. With `spans` None, a series runs on into its file's next group if the times do."""
+    runs: dict[Any, list[tuple[str, list[tuple[Any, int]]]]] = {}
+    rows = itertools.count()
+    for _, path, series, times, _ in groups:
+        members: dict[Any, list[tuple[Any, int]]] = {}
+        for time, *name in zip(times, *series, strict=True):
+            members.setdefault(tuple(name), []).append((time, next(rows)))
+        for key, own in members.items():
+            own.sort()
+            earlier = runs.setdefault(key, [])
+            follows = earlier and earlier[-1][0] == path and earlier[-1][1][-1] < own[0]
+            if earlier and (follows if spans is None else spans):
+                earlier[-1][1].extend(own)
+            else:
+                earlier.append((path, own))
+    return [
+        [row for _, row in own[start : start + ngram.length]]
+        for own in (sorted(run) for series in runs.values() for _, run in series)
+        for start in window_starts(ngram, [time for time, _ in own])
+    ]
 
 
 def window_starts(ngram: Any, cells: Sequence[Any]) -> np.ndarray:

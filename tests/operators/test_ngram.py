@@ -6,6 +6,7 @@ import pytest
 from petastorm_repeat import TransformSpec, make_batch_reader, make_reader
 from petastorm_repeat.ngram import NGram
 from petastorm_repeat.predicates import in_negate, in_set
+from petastorm_repeat.validation import assert_exact_epochs
 from tests.support.datasets import write_ids
 
 pytestmark = pytest.mark.both
@@ -24,8 +25,9 @@ def url(tmp_path_factory):
     )
 
 
-def pairs(url, threshold=1, timestamp="t", overlap=True, **options):
-    with make_reader(url, NGram({0: ["id"], 1: ["id"]}, threshold, timestamp, overlap), **options) as reader:
+def pairs(url, threshold=1, timestamp="t", overlap=True, spans=None, **options):
+    ngram = NGram({0: ["id"], 1: ["id"]}, threshold, timestamp, overlap, span_row_groups=spans)
+    with make_reader(url, ngram, **options) as reader:
         return [(window[0].id, window[1].id) for window in reader]
 
 
@@ -40,8 +42,27 @@ def pairs(url, threshold=1, timestamp="t", overlap=True, **options):
         {"timestamp": "when", "threshold": 3600 * 10**6},
     ],
 )
-def test_windows_break_at_gaps_and_row_groups_but_not_at_shuffles(url, options):
-    assert sorted(pairs(url, **options)) == [(i, i + 1) for i in (0, 1, 3, 4, 5, 6, 8)]
+def test_windows_break_at_gaps_but_not_at_shuffles(url, options):
+    assert sorted(pairs(url, **options)) == [(i, i + 1) for i in (0, 1, 3, 4, 5, 6, 7, 8)]
+    assert sorted(pairs(url, spans=False, **options)) == [(i, i + 1) for i in (0, 1, 3, 4, 5, 6, 8)]
+
+
+@pytest.mark.parametrize(
+    ("groups_per_file", "time", "breaks"),
+    [(4, int, []), (2, int, [499]), (4, lambda i: i % 500, [499]), (4, lambda i: i % 250, [249, 499, 749])],
+)
+def test_windows_run_on_within_a_file_while_the_times_do(tmp_path, groups_per_file, time, breaks):
+    url = write_ids(tmp_path, [250] * 4, groups_per_file, t=time)
+    assert sorted(pairs(url, 1000)) == [(i, i + 1) for i in range(999) if i not in breaks]
+    with make_reader(url, NGram({0: ["id"], 1: ["id"]}, 1000, "t")) as reader:
+        assert_exact_epochs(reader, "id", reader, epochs=1)
+
+
+def test_windows_that_run_on_refuse_a_transform_of_their_timestamps(url):
+    spec = TransformSpec(lambda row: {**row, "t": row["t"] * 2})
+    with pytest.raises(ValueError, match="transform changes the timestamps 't'"):
+        pairs(url, transform_spec=spec)
+    assert pairs(url, spans=False, transform_spec=spec) == [(4, 5)]
 
 
 def test_without_overlap_a_window_starts_strictly_after_the_last(url):
@@ -51,7 +72,7 @@ def test_without_overlap_a_window_starts_strictly_after_the_last(url):
 def test_windows_follow_the_predicate_and_the_transform(url):
     spec = TransformSpec(lambda row: {**row, "id": row["id"] * 10})
     found = pairs(url, 2, predicate=in_negate(in_set([1, 4, 5, 6], "id")), transform_spec=spec)
-    assert sorted(found) == [(0, 20), (80, 90)]
+    assert sorted(found) == [(0, 20), (70, 80), (80, 90)]
 
 
 def test_shards_share_out_the_windows(url):

@@ -2,7 +2,6 @@
 
 import datetime
 import tempfile
-import warnings
 from itertools import islice, pairwise
 from pathlib import Path
 
@@ -96,16 +95,6 @@ def test_it_resumes_everywhere_and_shards_can_be_equal(url):
     assert len(whole) == 2 * 18 and set(whole) == {(i, i + 2, i + 4) for i in range(19)}
     with pytest.raises(ValueError, match="NGram was"):
         make_reader(url, ngram(3, 1)).load_state_dict(first.state_dict())
-
-
-@pytest.mark.parametrize(
-    ("groups", "warns"), [([100, 100], False), ([50, 49], True), ([1, 1, 1], True), ([5], False)]
-)
-def test_without_it_a_loss_of_over_one_percent_is_warned_of(tmp_path, groups, warns):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        make_reader(write_ids(tmp_path, groups, time=int), ngram(2, span_row_groups=False))
-    assert any("Pass span_row_groups=True" in str(each.message) for each in caught) == warns
 
 
 @pytest.mark.parametrize(

@@ -44,8 +44,7 @@ def test_they_differ_by_each_of_those(url):
     )
 
 
-@pytest.mark.parametrize("span_row_groups", [False, True])
-@pytest.mark.filterwarnings("ignore:An NGram's windows stop")
+@pytest.mark.parametrize("span_row_groups", [False, None, True])
 def test_a_row_is_the_same_in_every_window(url, span_row_groups):
     ngram, expected = (
         NGram({0: ["id", "x"], 1: ["id", "x"]}, 1, "id", span_row_groups=span_row_groups),

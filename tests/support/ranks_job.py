@@ -41,6 +41,16 @@ def two_on_the_same_data(rank):
     return loaders[0]
 
 
+def loading_on(ranks, rank):
+    loader = make_parquet_loader(url, 5)
+    state = loader.state_dict()
+    if rank == 0:
+        list(loader)
+    if rank in ranks:
+        loader.load_state_dict(state)
+    return loader
+
+
 def evaluating(rank):
     with torch.no_grad():
         return list(DataLoader(make_reader(url), 10))
@@ -70,6 +80,8 @@ CASES = {
     "same shard": lambda rank: make_parquet_loader(url, 10, cur_shard=0, shard_count=2),
     "filters of plain shards": lambda rank: DataLoader(shard(rank, filters=[("id", ">", rank)]), 10),
     "seeds of new shards": lambda rank: ReaderDataset(shard(rank, seed=rank, reshard_each_epoch=True), 10),
+    "a state on one": lambda rank: loading_on([0], rank),
+    "a state on all": lambda rank: loading_on([0, 1], rank),
     "unsharded": lambda rank: DataLoader(make_reader(url), 10),
     "unsharded in workers": lambda rank: torch.utils.data.DataLoader(
         ReaderDataset(make_reader(url), 10), None, num_workers=1

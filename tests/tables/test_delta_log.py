@@ -331,3 +331,31 @@ def test_every_file_of_a_list_is_checked(tmp_path):
     (table / "_delta_log" / f"{0:020}.json").unlink()
     with pytest.raises(ValueError, match=r"Its log.*cannot be read.*lacks the commit 0"):
         make_reader([table / "0000"])
+
+
+def test_a_link_into_a_table_is_checked(tmp_path):
+    write_deltalake(
+        table := tmp_path / "table", pa.table({"id": [0, 1], "p": ["a", "a"]}), partition_by=["p"]
+    )
+    for name in ("folders", "files"):
+        (tmp_path / name).mkdir()
+    for link in ("train", "folders/p=a"):
+        (tmp_path / link).symlink_to(table / "p=a")
+    (tmp_path / "files" / "a").symlink_to(next(table.glob("p=a/*")))
+    locations = [f"{tmp_path}/{name}" for name in ("train", "train/*.parquet", "folders", "files")]
+    assert [ids_in(each) for each in locations] == [[0, 1]] * 4
+    DeltaTable(table).delete("id = 0")
+    for location in locations:
+        with pytest.raises(ValueError, match="is no part of its latest version"):
+            make_reader(location)
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "wanted"),
+    [("t", ["", "a"], None), ("t", [b"\0", b"a"], b"\0"), ("a%20b", ["x", "a"], "x")],
+)
+def test_the_validator_passes_what_deltalake_misreads(tmp_path, name, values, wanted):
+    write_deltalake(tmp_path / "new", pa.table({"id": [0, 1], "p": values}), partition_by=["p"])
+    with make_reader((tmp_path / "new").rename(tmp_path / name), filters=[("p", "in", [wanted])]) as reader:
+        assert [row.id for row in reader] == [0]
+        assert_exact_epochs(reader, "id", reader, epochs=1)

@@ -29,6 +29,7 @@ def outcomes(tmp_path_factory):
         ("same shard", "ranks 0 and 1 both have cur_shard=0"),
         ("filters of plain shards", "filters is"),
         ("seeds of new shards", "seed is 0 on rank 0 and 1 on rank 1"),
+        ("a state on one", "only one has loaded a state"),
         ("unsharded", "the reader is not sharded"),
         ("unsharded in workers", "the reader is not sharded"),
     ],
@@ -43,6 +44,7 @@ def test_the_second_rank_names_the_difference(outcomes, case, problem):
         ("seeds of plain shards", 0),
         ("alone and then together", 0),
         ("two on the same data", 0),
+        ("a state on all", 0),
         ("restart", 1),
     ],
 )

@@ -168,6 +168,7 @@ def test_report_merges_and_writes(run, url, tmp_path):
         (["report", "{url}/part-00000.parquet"], "not an epoch report"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:No field matches")
 def test_bad_input_exits_with_two(url, capsys, arguments, message):
     assert main([each.replace("{url}", url) for each in arguments]) == 2
     printed = capsys.readouterr()

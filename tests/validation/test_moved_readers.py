@@ -246,6 +246,6 @@ def test_the_rest_of_a_loaders_loop_is_incomplete_and_later_loops_are_checked(re
     read(watched)
     read(watched)
     assert passes(validator) == [(False, 4), (False, 8), WHOLE]
-    loader.load_state_dict(state)  # Unseen by the validator, so it stands for a loss.
+    loader.load_state_dict(state)  # Behind the validator's back, which batches_left shows.
     read(watched)
-    assert not validator.report().ok
+    assert passes(validator)[3:] == [(False, 8)]

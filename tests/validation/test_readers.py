@@ -113,14 +113,18 @@ def test_a_selector_on_a_dataset_that_petastorm_wrote(shared_data):
 
 
 @pytest.mark.parametrize(
-    ("overlap", "right"),
+    ("overlap", "spans", "right"),
     [
-        (True, [1, 2, 3, 6, 7, 9, 10, 11, 13, 14, 17, 18, 19, 21, 22]),
-        (False, [1, 3, 6, 9, 11, 13, 17, 19, 21]),
+        (True, None, [1, 2, 3, 5, 6, 7, 9, 10, 11, 13, 14, 15, 17, 18, 19, 21, 22]),
+        (False, None, [1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21]),
+        (True, False, [1, 2, 3, 6, 7, 9, 10, 11, 13, 14, 17, 18, 19, 21, 22]),
+        (False, False, [1, 3, 6, 9, 11, 13, 17, 19, 21]),
     ],
 )
-def test_an_ngrams_windows_are_keyed_by_their_first_step_with_the_field(url, overlap, right):
-    with make_reader(url, NGram({0: ["name"], 1: ["id"]}, 1, "time", overlap)) as reader:
+def test_an_ngrams_windows_are_keyed_by_their_first_step_with_the_field(url, overlap, spans, right):
+    with make_reader(
+        url, NGram({0: ["name"], 1: ["id"]}, 1, "time", overlap, span_row_groups=spans)
+    ) as reader:
         assert expected_keys("id", reader) == right
         assert assert_exact_epochs(reader, "id", reader).ok
 

@@ -52,7 +52,9 @@ class LoopingLoader(LoaderBase, abc.ABC):
         loops = self._current_loops()
         if (runtime := runtime_of(self.reader)) is not None:
             self._ranks.check_loop(runtime)
-        for batch in loops.run():
+        for number, batch in enumerate(loops.run()):
+            if number == 1:
+                self._ranks.check_loads()
             yield self._finish(batch)
 
     @property

@@ -60,9 +60,8 @@ class Loops:
     def run(self, convert: Converter | None = None) -> Iterator[Any]:
         clock, held = self.runtime.clock, self._current(self.latest)
         if held and held.is_open and held.is_peek and not (clock.loaded or self.pipeline.order.shard.virtual):
-            clock.move_past(
-                held.cursor.state
-            )  # The two may go on side by side, and no other rank depends on it.
+            # The two may go on side by side, and no other rank depends on it.
+            clock.move_past(held.cursor.state)
         cursor = Cursor(
             self.runtime, self.pipeline, convert or self._convert, clock.loaded, counts_peek=False
         )
@@ -78,6 +77,8 @@ class Loops:
                 if loop.batches == last:  # A trainer that knows the length never reads the end.
                     loop.is_open, history.is_whole, history.is_over = False, True, True
                 yield batch
+            if loop is not self.latest:  # To ask for the end is to read it, too.
+                self._note(loop)
         finally:
             loop.is_open = False
             cursor.abandon()

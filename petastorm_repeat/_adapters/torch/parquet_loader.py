@@ -157,6 +157,7 @@ class ParquetLoader(LoopingLoader):
         one = state[0] if is_list and options.bucket_by and chosen.shard_remainder == "keep" else state  # type: ignore[index]
         load(runtime, runtime.parse(one, pipeline=pipeline))
         self._loaded = state
+        self._ranks.note_load()
 
     def _finish(self, batch: Any) -> Any:
         if self._must_keep_flag and not (isinstance(batch, Mapping) and PADDING_FIELD in batch):

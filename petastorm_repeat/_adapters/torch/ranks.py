@@ -13,6 +13,7 @@ from petastorm_repeat._order.order import Order
 from petastorm_repeat._runtime.runtime import Runtime
 
 _FIRST_RANK_READS, _EVERY_RANK_READS = "DataLoaderDispatcher", "IterableDatasetShard"
+_HAS_LOADED = "has loaded a state"
 # These change the order of a plain shard, and not which rows it has.
 _OWN_OPTIONS = ("shuffle", "file_shuffle", "num_epochs", "drop_final_batch", "seed", "the sources' seeds")
 
@@ -21,7 +22,7 @@ class Ranks:
     """One loader's dealings with those of the other ranks."""
 
     def __init__(self) -> None:
-        self.agreement, self._has_compared = Agreement(), False
+        self.agreement, self._has_compared, self._has_loaded = Agreement(), False, False
         self.is_read_twice = False  # Another rank has the same reader, and neither is sharded.
 
     def compare(self, runtime: Runtime, **options: Any) -> None:
@@ -39,13 +40,30 @@ class Ranks:
             self._has_compared = True
         self.agreement.check()
 
+    def note_load(self) -> None:
+        """What its loops have told the others no longer holds."""
+        self._has_loaded = True
+        self.agreement.exchange(_HAS_LOADED, None)
+
+    def check_loads(self) -> None:
+        """For a loop that has made a step, by when the ranks of a job have all loaded what they will."""
+        if self._has_compared:
+            for other, theirs in self.agreement.exchange(_HAS_LOADED, self._has_loaded).items():
+                if theirs not in (None, self._has_loaded):
+                    self.agreement.refuse(
+                        f"The ranks share one epoch, but of the ranks {other} and "
+                        f"{place_in_process_group()[0]} only one has loaded a state. Call load_state_dict() "
+                        "on every rank."
+                    )
+
     def check_training(self) -> None:
         """Every rank may well evaluate on all rows, but not train on them unasked."""
         if self.is_read_twice:
             self.agreement.refuse(
                 "Several ranks of torch.distributed read this data, but the reader is not sharded, so each "
-                "row comes once on every rank. Use make_parquet_loader, or give the reader cur_shard and "
-                "shard_count. If each rank should read it all, pass cur_shard=0 and shard_count=1."
+                "row comes once on every rank. Give make_parquet_loader the location, or give each reader "
+                "cur_shard and shard_count, in a mixture too. "
+                "If each rank should read it all, pass cur_shard=0 and shard_count=1."
             )
 
     def check_loop(self, runtime: Runtime, **options: Any) -> None:

@@ -1,4 +1,4 @@
-"""Folders that hold dates or numbers as text, where a filter's text of another form would find other rows."""
+"""Folders that hold dates, numbers or booleans as text, where text of another form would find other rows."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any
 from petastorm_repeat._operators.predicates.conditions import COMPARISONS, Condition
 
 _DIGITS = re.compile(r"[0-9]+")
+_HAS_A_FORM = re.compile(r"[0-9]|^(true|false)$", re.IGNORECASE)  # unlike a word such as "unknown"
 _NUMBER = re.compile(r"[-+]?[0-9]+(\.[0-9]+)?([eE][-+]?[0-9]{1,3})?")
 _YEAR_FIRST = re.compile(r"[0-9]{4}([-/._][0-9]{1,2}){1,2}([-T _][0-9]{1,2}([-:.+Z][0-9]{0,9})*)?")
 _YEAR_LAST = re.compile(r"[0-9]{1,2}[-/._][0-9]{1,2}[-/._][0-9]{4}")
@@ -18,15 +19,16 @@ _EQUALITIES = ("=", "!=", "in", "not in")
 
 def check_form(condition: Condition, folders: Collection[str]) -> None:
     """Text is compared as text, so this refuses only what that would get wrong."""
-    # A word such as "unknown" has no form.
-    forms = sorted(filter(_DIGITS.search, folders))
-    values = sorted(filter(_DIGITS.search, condition.values.by_domain.get("text", ())))
+    forms = sorted(filter(_HAS_A_FORM.search, folders))
+    values = sorted(filter(_HAS_A_FORM.search, condition.values.by_domain.get("text", ())))
     is_order = condition.operator not in _EQUALITIES
     if not is_order:
         values = [value for value in values if value not in folders]
     if not (forms and values):
         return
-    if all(map(_NUMBER.fullmatch, forms)):
+    if not any(map(_DIGITS.search, forms)):
+        wrong, remedy = _misread(condition, forms, values, str.lower), "Pass a boolean"
+    elif all(map(_NUMBER.fullmatch, forms)):
         wrong = _misread(condition, forms, list(filter(_NUMBER.fullmatch, values)), Decimal)
         remedy = "Pass a number"
     elif all(map(_YEAR_FIRST.fullmatch, forms)):

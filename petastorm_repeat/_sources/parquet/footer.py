@@ -262,6 +262,11 @@ def _measure_groups(metadata: pq.FileMetaData, layout: Layout) -> tuple[list[int
 
 
 def _unreadable(file: DataFile, error: Exception) -> DataReadError:
+    if file.path.endswith(".arrow"):
+        return DataReadError(
+            f"Cannot read {file.path}: {in_words(error)}. Hugging Face's save_to_disk writes Arrow files. "
+            "Save the dataset with to_parquet instead."
+        )
     return DataReadError(
         f"Cannot read {file.path}: {in_words(error)}. Restore it if it is damaged. If it is not data, "
         "move it away, start its name with '_', or pass a glob such as 'folder/**/*.parquet'."

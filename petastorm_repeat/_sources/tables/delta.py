@@ -8,7 +8,7 @@ import json
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any
@@ -167,11 +167,16 @@ def _snapshot(state: State, origin: DeltaVersion, store: Store, root: str) -> Sn
             each["name"] for each in declared if "delta.typeChanges" in (each.get("metadata") or ())
         ),
         has_mapped_columns=mode != "none",
-        origin=replace(origin, beyond_deltalake=_beyond_deltalake(state)),
+        origin=replace(origin, beyond_deltalake=_beyond_deltalake(state, origin.url, files)),
     )
 
 
-def _beyond_deltalake(state: State) -> str | None:
+def _beyond_deltalake(state: State, url: str, files: Sequence[DeltaFile]) -> str | None:
+    if unquote(url) != url:
+        return "an escape in its folder's name"
+    is_binary = any(isinstance(value, bytes) for file in files for value in file.partition.values())
+    if is_binary or any("" in add.partition.values() for add in state.files.values()):
+        return "an empty or binary partition value"
     if re.search(r'"type": *"udt"', state.metadata["schemaString"]):
         return "a user-defined type"
     if any(name.startswith("typeWidening") for name in state.protocol.get("readerFeatures") or ()):

@@ -36,7 +36,7 @@ class DeltaVersion:
     options: dict[str, str] | None = field(repr=False)  # the DeltaTable's, if there was one
     number: int
     store: Store | None = field(default=None, repr=False, compare=False)
-    beyond_deltalake: str | None = None  # what the table has that deltalake refuses or hangs on
+    beyond_deltalake: str | None = None  # what the table has that deltalake refuses, misreads or hangs on
 
     @classmethod
     def of(cls, table: Any) -> DeltaVersion:

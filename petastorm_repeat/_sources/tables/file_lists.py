@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
 from typing import Any
 
 import pyarrow.fs as pafs
@@ -36,8 +38,10 @@ def has_delta_log(store: Store, folder: str) -> bool:
 def refuse_misread_files(listing: Listing, url: str) -> None:
     """`url` is one of those that were listed."""
     store, by_folder = listing.store, defaultdict(list)
-    for file in listing.files:
-        by_folder[above_partitions(posixpath.dirname(file.path))].append(file.path)
+    # The listing of a folder has shown any table in it, but not one that its links lead into.
+    picked = [file.path for file in listing.files if listing.root is None]
+    for path in [*picked, *(_targets_of_links(listing) if store.is_local else ())]:
+        by_folder[above_partitions(posixpath.dirname(path))].append(path)
     for (kind, folder, location), paths in _tables_above(store, by_folder).items():
         names = [relative_to(folder, path) for path in paths]
         # Delta keeps no rows of the table in such folders, but it does keep its change feed there.
@@ -54,6 +58,16 @@ def refuse_misread_files(listing: Listing, url: str) -> None:
                 f"These files lie in the {kind} table {folder}, and cannot be read as plain Parquet. "
                 f"{finding}. {HOW_TO_READ[kind]} For an earlier version, pass table_version."
             )
+
+
+def _targets_of_links(listing: Listing) -> Iterator[str]:
+    real_folder = cache(os.path.realpath)
+    for file in listing.files:
+        folder, name = posixpath.split(file.path)
+        if os.path.islink(file.path):
+            yield os.path.realpath(file.path)
+        elif real_folder(folder) != folder:
+            yield posixpath.join(real_folder(folder), name)
 
 
 def _finding(snapshot: Snapshot, folder: str, names: Iterable[str]) -> str | None:

@@ -146,8 +146,9 @@ def _chosen(scan: DataScan, version: int | datetime.datetime) -> Any:
         number = earlier[-1].snapshot_id if earlier else version
     if not isinstance(number, int) or (snapshot := metadata.snapshot_by_id(number)) is None:
         raise ValueError(
-            f"The Iceberg table {metadata.location} has no snapshot for table_version={version}; its latest "
-            f"are {[each.snapshot_id for each in metadata.snapshots[-3:]]}. {VACUUMED}"
+            f"The Iceberg table {metadata.location} has no snapshot for table_version={version}. Pass a time "
+            f"or a snapshot's id; the latest are {[each.snapshot_id for each in metadata.snapshots[-3:]]}. "
+            f"{VACUUMED}"
         )
     return snapshot
 

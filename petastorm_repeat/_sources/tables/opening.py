@@ -72,8 +72,7 @@ def open_dataset(
             f"table_version={version} needs a Delta or Iceberg table, but {urls[0]} is plain Parquet. "
             "Leave it out."
         )
-    if listing.root is None:
-        refuse_misread_files(listing, urls[0])
+    refuse_misread_files(listing, urls[0])
     renew = renewal(urls[0], given, storage_options)
     return listing if renew is None else replace(listing, store=Store(filesystem, renew))
 

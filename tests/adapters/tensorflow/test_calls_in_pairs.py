@@ -1,12 +1,11 @@
 """Calls that are each exact alone, made together."""
 
-import warnings
 from itertools import islice
 
 import pytest
 import tensorflow as tf
 
-from petastorm_repeat import make_batch_reader, make_petastorm_dataset, make_reader
+from petastorm_repeat import make_batch_reader, make_petastorm_dataset, make_reader, mix
 from petastorm_repeat.weighted_sampling_reader import WeightedSamplingReader
 from tests.support.datasets import ids_of, write_ids
 
@@ -58,16 +57,22 @@ def test_a_child_never_changes_its_parent(url, base):
         reader.state_dict(consumed=2)
 
 
-def test_a_dataset_made_from_a_state_warns_when_it_is_read_again(url):
+def test_a_dataset_made_from_a_state_serves_one_iteration_unless_it_repeats(url):
     with make_reader(url, ["id"]) as first, make_reader(url, ["id"]) as reader:
         head = ids_of(islice(first, 4))
         reader.load_state_dict(first.state_dict())
         rest = make_petastorm_dataset(reader)
-        with warnings.catch_warnings():
-            warnings.simplefilter("error", UserWarning)
-            assert sorted(head + ids_of(rest)) == sorted(ids_of(make_petastorm_dataset(reader))) == ROWS
-        with pytest.warns(UserWarning, match="only the rest"):
-            assert len(ids_of(rest)) == 19
+        endless = rest.repeat()
+        assert sorted(head + ids_of(rest)) == sorted(ids_of(make_petastorm_dataset(reader))) == ROWS
+        with pytest.raises(tf.errors.OpError, match="only the rest"):
+            ids_of(rest)
+        assert sorted(ids_of(endless.take(len(ROWS)))) == ROWS
+
+
+def test_short_loops_over_a_mixture_go_on(tmp_path):
+    reader = make_batch_reader(write_ids(tmp_path, [50] * 20), batch_size=10, shuffle_buffer_size=200)
+    dataset = make_petastorm_dataset(mix({"a": reader}, {"a": 1}))
+    assert len({tuple(ids_of(dataset.take(20))) for _ in range(4)}) == 4
 
 
 def test_a_mixture_keeps_its_readers_states_and_ragged_fields(url):
@@ -118,13 +123,15 @@ def test_a_reader_that_cannot_be_rewound_gives_no_short_loop(url):
     assert [len(ids_of(endless.take(30))) for _ in range(2)] == [30, 30]
 
 
-def test_a_dataset_made_before_a_load_warns(url):
+def test_a_dataset_made_before_a_load_is_refused(url):
     with make_reader(url, ["id"]) as reader:
         dataset = make_petastorm_dataset(reader)
         next(reader)
         reader.load_state_dict(reader.state_dict())
-        with pytest.warns(UserWarning, match="made before"):
-            assert sorted(ids_of(dataset)) == ROWS
+        with pytest.raises(tf.errors.OpError, match="made before"):
+            ids_of(dataset)
+        reader.reset()
+        assert sorted(ids_of(dataset)) == ROWS
 
 
 def test_a_count_that_a_peek_never_reached_is_of_the_loop_before_it(tmp_path):

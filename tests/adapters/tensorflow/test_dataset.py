@@ -299,9 +299,8 @@ def test_keras_needs_no_steps_per_epoch(url):
 
 def test_an_ngram_is_a_dict_of_rows(url):
     ngram = NGram({-1: ["id"], 1: ["id", "x"]}, 1, "id")
-    with pytest.warns(UserWarning, match="An NGram's windows stop"):
-        batches = list(dataset_of(url, schema_fields=ngram).shuffle(9).batch(100))
-    assert (batches[0][1].x == tf.cast(batches[0][-1].id + 2, tf.float64)).numpy().tolist() == [True] * 44
+    batches = list(dataset_of(url, schema_fields=ngram).shuffle(9).batch(100))
+    assert (batches[0][1].x == tf.cast(batches[0][-1].id + 2, tf.float64)).numpy().tolist() == [True] * 49
     assert batches[0][0] == ()
 
 

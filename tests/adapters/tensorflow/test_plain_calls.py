@@ -234,6 +234,20 @@ def test_a_split_whose_parts_would_overlap_is_refused(url, options, one, other):
             second(dataset)
 
 
+def test_a_split_by_the_numbers_of_enumerate_is_disjoint_or_refused(url):
+    def split(dataset):
+        dataset.enumerate().filter(lambda _, row: row.id > 3)  # It takes no number.
+        held_out = dataset.enumerate().filter(lambda number, _: number % 5 == 0)
+        return held_out, dataset.enumerate().filter(lambda number, _: number % 5 != 0)
+
+    assert sorted(int(row.id) for part in split(rows(url, **STORED)) for _, row in part) == list(range(ROWS))
+    with pytest.raises(ValueError, match="Two filters on the numbers"):
+        split(rows(url))
+    dataset = rows(url)
+    for _ in range(2):
+        assert len(list(dataset.enumerate().filter(lambda number, _: number % 5 == 0))) == 5
+
+
 def test_a_take_or_a_skip_that_is_no_split_runs(url):
     dataset = rows(url)
     cuts = [dataset.take(1), dataset.skip(8), dataset.skip(8).take(3), dataset.take(20).skip(2)]

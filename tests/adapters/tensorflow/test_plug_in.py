@@ -175,7 +175,6 @@ def test_only_an_unshuffled_reader_of_petastorms_can_be_split_or_sharded(petasto
 
 
 @pytest.mark.legacy
-@pytest.mark.filterwarnings("ignore:An NGram's windows stop")
 @pytest.mark.parametrize("as_ngram", [False, True])
 def test_elements_are_petastorms_in_either_mode(petastorm, shared_data, as_ngram):
     import petastorm.ngram

@@ -1,6 +1,5 @@
 """A loaded state, a dropped batch or an endless reader, where it meets a loader or its workers."""
 
-import warnings
 from itertools import islice
 
 import pytest
@@ -110,11 +109,22 @@ def test_a_mixture_goes_on_from_its_readers_states(url, tmp_path):
     for reader, state in zip(readers, [first, second], strict=True):
         reader.load_state_dict(state)
     loader = DataLoader(WeightedSamplingReader(readers, [1, 1], until_all_exhausted=True), 8)
-    with pytest.warns(UserWarning, match="every later loop is whole"):
-        assert sorted(first_head + second_head + ids_of(loader)) == sorted(ROWS * 2)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert sorted(ids_of(loader)) == sorted(ROWS * 2)
+    assert sorted(first_head + second_head + ids_of(loader)) == sorted(ROWS * 2)
+    assert sorted(ids_of(loader)) == sorted(ROWS * 2)
+
+
+def test_a_reader_that_a_loader_reads_through_a_mixture_has_no_state(url):
+    readers = [make_reader(url), make_reader(url)]
+    mixture = WeightedSamplingReader(readers, [1, 1])
+    next(iter(DataLoader(mixture, 8)))
+    with pytest.raises(ValueError, match="ahead of your loop"):
+        readers[0].state_dict()
+    mixture.reset()
+    head = ids_of(islice(mixture, 9))
+    states = [reader.state_dict() for reader in readers]
+    for reader, state in zip(readers, states, strict=True):
+        reader.load_state_dict(state)
+    assert sorted(head + ids_of(readers[0]) + ids_of(readers[1])) == sorted(ROWS * 2)
 
 
 def test_a_mixture_keeps_its_readers_ragged_fields(tmp_path):

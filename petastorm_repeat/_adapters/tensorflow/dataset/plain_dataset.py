@@ -17,7 +17,7 @@ from petastorm_repeat._adapters.tensorflow.dataset.row_counts import keeps_rows
 from petastorm_repeat._adapters.tensorflow.dataset.spanning_shuffle import Spacing
 from petastorm_repeat._adapters.tensorflow.dataset.traits import BATCHING, Traits, flag, integer
 from petastorm_repeat._adapters.tensorflow.distribution import guarded
-from petastorm_repeat._adapters.tensorflow.private_api import DeferredDataset
+from petastorm_repeat._adapters.tensorflow.private_api import DeferredDataset, traced_function
 
 # A dataset asks its parent, which is of its own kind.
 # ruff: noqa: SLF001
@@ -151,6 +151,8 @@ class PlainDataset(DeferredDataset):
         made = apply(self._as_plain() if keeps_count else self._build(why))
         traits, build, before = self._traits.after(call, arguments), self._build, self._plain
         traced = made if traced is None else traced
+        if call == "filter" and self._plain_calls[-1:] == ("enumerate",) and not traits.is_fixed:
+            traits.cut.note_filter(traced_function(traced).graph)
         if keeps_count and (why := self._why_rows_change(call, traced)):
             made = operations.replay(call, traced, arguments)(build(why))
         plain = guarded(made, traits.is_sharded, traits.is_random)

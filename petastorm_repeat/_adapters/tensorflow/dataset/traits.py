@@ -42,11 +42,16 @@ class Traits:
             any(operation.deterministic is None for operation in chain.operations),
         )
 
+    @property
+    def is_fixed(self) -> bool:
+        """Whether each row has one position, and the same in every iteration."""
+        return not (self.varies or self.spans_epochs)
+
     def after(self, call: str, arguments: Mapping[str, Any]) -> Traits:
         """Raises if the call completes a split whose parts overlap."""
         cut, count = self.cut, integer(arguments.get("count"))
         if call in ("take", "skip") and count is not None and count >= 0:
-            cut = cut.after(call, count, is_fixed=not (self.varies or self.spans_epochs))
+            cut = cut.after(call, count, is_fixed=self.is_fixed)
         elif call in BATCHING:
             cut = cut.batched(integer(arguments["batch_size"]) or 1)
         elif call in (*_MIXING, "repeat"):
