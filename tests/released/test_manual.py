@@ -1,4 +1,4 @@
-"""The snippets of 0.1.0's manual run as they were, where `url` is a small plain Parquet dataset."""
+"""The snippets of 0.1.0's manual run with the changelog's upgrade steps, where `url` is plain Parquet."""
 
 import subprocess
 import sys
@@ -9,6 +9,8 @@ import pytest
 
 from tests.released.samples import SAMPLES, write_groups
 
+UPGRADES = {"assert len(loader) == 11": "assert loader.batches_left == 11"}
+
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", sorted((SAMPLES / "manual").glob("*.py.txt")), ids=lambda page: page.name)
@@ -18,7 +20,10 @@ def test_every_snippet_runs(page, tmp_path):
     files = {f"part-{first:05d}.parquet": [100] * min(3, 10 - first) for first in range(0, 10, 3)}
     write_groups(tmp_path / "data", table, files)
     (tmp_path / "work").mkdir()
-    (tmp_path / "page.py").write_text(f"url = {str(tmp_path / 'data')!r}\n{page.read_text()}")
+    text = page.read_text()
+    for old, new in UPGRADES.items():
+        text = text.replace(old, new)
+    (tmp_path / "page.py").write_text(f"url = {str(tmp_path / 'data')!r}\n{text}")
     command = [sys.executable, str(tmp_path / "page.py")]
     result = subprocess.run(
         command, cwd=tmp_path / "work", capture_output=True, text=True, timeout=280, check=False

@@ -138,6 +138,7 @@ def test_profile(url, capsys):
     assert main(["profile", url, "--columns", "y"]) == 2
 
 
+@pytest.mark.filterwarnings("ignore:The reader is empty")
 def test_profile_names_no_limit_without_rows(url, capsys):
     assert main(["profile", url, "--filters", '[["id", "<", 0]]', "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["limit"] is None

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from petastorm_repeat import make_reader
-from petastorm_repeat.pytorch import ReaderDataset, make_parquet_loader
+from petastorm_repeat.pytorch import DataLoader, ReaderDataset, make_parquet_loader
 from tests.support.datasets import assert_exact_epochs, write_ids
 
 pytestmark = pytest.mark.slow
@@ -74,6 +74,8 @@ def test_trainer_says_when_its_arguments_would_not_be_used(train, url):
     for message, options in refused.items():
         with pytest.raises(ValueError, match=message):
             train(**options)
+    with pytest.raises(TypeError, match="from make_parquet_loader, but got a DataLoader"):
+        train(dataset=DataLoader(make_reader(url), 12))
     agreeing = make_parquet_loader(url, 12, seed=1, drop_last=True)
     assert len(train(dataset=agreeing, data_seed=1, dataloader_drop_last=True, save_strategy="no")) == 12
 

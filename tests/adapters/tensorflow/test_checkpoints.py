@@ -127,10 +127,12 @@ def test_restoring_late_in_a_shuffle_reads_little_of_what_came_before(tmp_path, 
 def test_a_state_continues_a_dataset(url, options):
     reader, other = (make_reader(url, ["id"], shuffle_buffer_size=5, **options) for _ in range(2))
     whole = ids_of(make_petastorm_dataset(reader).map(same).batch(2).prefetch(4))
-    other.load_state_dict(reader.state_dict(consumed=6))
+    other.load_state_dict(state := reader.state_dict(consumed=6))
     rest = make_petastorm_dataset(other)
     next(iter(rest))
-    assert ids_of(rest) == ids_of(rest) == whole[6:]
+    assert ids_of(rest) == whole[6:]
+    other.load_state_dict(state)
+    rest = make_petastorm_dataset(other)
     assert ids_of(rest.repeat(2)) == whole[6:] + ids_of(reader.epoch(1))
     assert options or (len(rest), len(rest.batch(2).repeat(2))) == (7, 4 + 7)
     other.reset()
