@@ -36,7 +36,7 @@ class SetEpoch(tf.keras.callbacks.Callback):
         self._input = _Input(reader, "SetEpoch")
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self._input.set_epoch(epoch)
+        self._input.set_epoch(epoch, (self.params or {}).get("steps"))
 
 
 class ResumeEpoch(tf.keras.callbacks.Callback):
@@ -197,7 +197,7 @@ class ResumeEpoch(tf.keras.callbacks.Callback):
 
     def _seek(self) -> None:
         place, length = self._place, self._run.length
-        self._input.set_epoch(place.first_epoch)
+        self._input.set_epoch(place.first_epoch, self._run.steps)
         if self._run.has_used_up_dataset(place):
             self._to_discard = 0  # Nothing more is read of this iterator.
         elif self._input.seek(place.delivered):
@@ -230,7 +230,7 @@ class ResumeEpoch(tf.keras.callbacks.Callback):
                 self._loop.count_as_taken(place.delivered - place.step)
         elif iterator is not self._iterator:  # With steps_per_epoch, one iterator may serve several epochs.
             self._place, self._short_count = place._replace(first_epoch=place.epoch, delivered=0), None
-            self._input.set_epoch(place.epoch)
+            self._input.set_epoch(place.epoch, self._run.steps)
         self._journal.add(self._place)
         self._iterator, self._is_resuming, self._is_epoch_new = iterator, False, False
         return place.step
@@ -279,7 +279,12 @@ class _Input:
         self._dataset, self._shard = given, runtime.pipeline.order.shard
         self._passes = (self._chain and self._chain.pipeline.passes) or self.reader.num_epochs or 1
 
-    def set_epoch(self, epoch: int) -> None:
+    def set_epoch(self, epoch: int, steps: int | None) -> None:
+        if steps is None and self._shard.each_epoch and self.reader.num_rows is None:
+            raise ValueError(
+                "With reshard_each_epoch this reader's length varies, but Keras ends each later epoch after "
+                "as many steps as the first had. Pass a shard_remainder of 'drop' or 'pad'."
+            )
         self.reader.set_epoch(epoch * self._passes)
 
     def describe(self, steps: int | None, per_execution: int) -> Run:

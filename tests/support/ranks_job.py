@@ -51,9 +51,11 @@ def loading_on(ranks, rank):
     return loader
 
 
-def evaluating(rank):
-    with torch.no_grad():
-        return list(DataLoader(make_reader(url), 10))
+def training(batches):
+    optimizer = torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), 0.0)
+    for batch in batches:
+        optimizer.step()
+        yield batch
 
 
 def append(name):
@@ -82,16 +84,19 @@ CASES = {
     "seeds of new shards": lambda rank: ReaderDataset(shard(rank, seed=rank, reshard_each_epoch=True), 10),
     "a state on one": lambda rank: loading_on([0], rank),
     "a state on all": lambda rank: loading_on([0, 1], rank),
-    "unsharded": lambda rank: DataLoader(make_reader(url), 10),
+    "unsharded": lambda rank: training(DataLoader(make_reader(url), 10)),
+    "unsharded dataset": lambda rank: training(ReaderDataset(make_reader(url), 10)),
     "unsharded in workers": lambda rank: torch.utils.data.DataLoader(
         ReaderDataset(make_reader(url), 10), None, num_workers=1
     ),
     "seeds of plain shards": lambda rank: DataLoader(shard(rank, seed=rank), 10),
     "alone and then together": alone_and_then_together,
     "two on the same data": two_on_the_same_data,
-    "all on each, as asked": lambda rank: DataLoader(make_reader(url, cur_shard=0, shard_count=1), 10),
-    "evaluating": evaluating,
-    "files of their own": lambda rank: DataLoader(make_reader([url, other_url][rank]), 10),
+    "all on each, as asked": lambda rank: training(
+        DataLoader(make_reader(url, cur_shard=0, shard_count=1), 10)
+    ),
+    "evaluating": lambda rank: DataLoader(make_reader(url), 10),
+    "files of their own": lambda rank: training(DataLoader(make_reader([url, other_url][rank]), 10)),
     "table": lambda rank: make_parquet_loader(append("table"), 10),
     "table again": lambda rank: make_parquet_loader(append("table"), 10),
     "table of a reader": lambda rank: make_reader(append("read"), cur_shard=rank, shard_count=2),

@@ -154,6 +154,7 @@ def test_lightning_resumes_an_endless_loader(result, name):
         ("sharded twice by trainer", "accelerate divides it again among 2 ranks"),
         ("sharded twice on each rank", "accelerate divides it again among 2 ranks"),
         ("divided with no seed", "Give the reader a seed"),
+        ("filled by accelerate", "49 is no multiple of 12"),
         ("filled by trainer", "49 rows do not make whole steps of 12"),
         (
             "unsharded mixture",
@@ -179,7 +180,7 @@ def test_lightning_validates_on_our_loaders(result):
     assert len(result("lightning", "validating", 1).steps) == 2  # The job has compared the rows.
 
 
-def test_accelerate_may_divide_a_whole_dataset(result):
+def test_accelerate_may_divide_a_whole_dataset_for_evaluation(result):
     divided = result("hugging_face", "divided by accelerate", 2)
     # accelerate gives the second rank a row that it has used already, as it does for any dataset.
     *steps, (first, second) = zip(*divided.batches, strict=True)

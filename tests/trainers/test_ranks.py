@@ -31,6 +31,7 @@ def outcomes(tmp_path_factory):
         ("seeds of new shards", "seed is 0 on rank 0 and 1 on rank 1"),
         ("a state on one", "only one has loaded a state"),
         ("unsharded", "the reader is not sharded"),
+        ("unsharded dataset", "the reader is not sharded"),
         ("unsharded in workers", "the reader is not sharded"),
     ],
 )

@@ -50,9 +50,10 @@ class LoopingLoader(LoaderBase, abc.ABC):
 
     def __iter__(self) -> Iterator[Any]:
         loops = self._current_loops()
+        batches = loops.run()
         if (runtime := runtime_of(self.reader)) is not None:
-            self._ranks.check_loop(runtime)
-        for number, batch in enumerate(loops.run()):
+            batches = self._ranks.check_loop(runtime, batches)
+        for number, batch in enumerate(batches):
             if number == 1:
                 self._ranks.check_loads()
             yield self._finish(batch)

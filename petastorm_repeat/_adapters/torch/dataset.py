@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,7 +20,13 @@ from petastorm_repeat._adapters.torch.loops import (
     loop_length,
     widened_capacity,
 )
-from petastorm_repeat._adapters.torch.ranks import Ranks, check_accelerate, step_together
+from petastorm_repeat._adapters.torch.ranks import (
+    Ranks,
+    check_accelerate,
+    check_not_filled,
+    step_together,
+    when_trained_on,
+)
 from petastorm_repeat._agreement import place_in_process_group
 from petastorm_repeat._checks import optional_whole_number, whole_number
 from petastorm_repeat._opening import fit_to_state, runtime_of
@@ -98,12 +105,20 @@ class ReaderDataset(IterableDataset):
             worker = Worker(info.id, info.num_workers, (info.seed - info.id, self._loops_in_worker), own)
         if worker.number == 0:
             self._check_accelerate()
-            if not self._is_divided and info is None:
-                self._ranks.check_loop(self._runtime)
-            elif not self._is_divided and self._has_gradients and torch.is_grad_enabled():
+            # A worker process cannot see the optimizer.
+            if info and not self._is_divided and self._has_gradients and torch.is_grad_enabled():
                 self._ranks.check_training()
         self._latest = DatasetLoop(self._runtime, self._pipeline, worker, gives_rows=not self.batch_size)
-        return self._latest.elements()
+        elements = self._latest.elements()
+        if info is not None:
+            return elements
+        if not self._is_divided:
+            return self._ranks.check_loop(self._runtime, elements)
+        rows, wrappers = self._reader.num_rows, objects_calling("accelerate")
+        count = rows and -(-rows // (self.batch_size or 1))
+        return when_trained_on(
+            elements, partial(check_not_filled, wrappers, rows, count, self._count_ranks())
+        )
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next loop, in persistent workers too.

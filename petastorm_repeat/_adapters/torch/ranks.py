@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from petastorm_repeat._adapters.torch.callers import objects_calling
 from petastorm_repeat._agreement import Agreement, place_in_process_group
@@ -66,10 +68,20 @@ class Ranks:
                 "If each rank should read it all, pass cur_shard=0 and shard_count=1."
             )
 
-    def check_loop(self, runtime: Runtime, **options: Any) -> None:
-        if runtime.pipeline.order.shard.is_given or torch.is_grad_enabled():
-            self.compare(runtime, **options)
-            self.check_training()
+    def check_loop(self, runtime: Runtime, elements: Iterator[Any]) -> Iterator[Any]:
+        self.compare(runtime)
+        return when_trained_on(elements, self.check_training) if self.is_read_twice else elements
+
+
+def when_trained_on(elements: Iterator[Any], call: Callable[[], None]) -> Generator[Any, None, None]:
+    """Makes the call if an optimizer steps between two elements, which tells training from evaluation."""
+    stepped: set[int] = set()
+    with register_optimizer_step_post_hook(lambda optimizer, *_: stepped.add(id(optimizer))):
+        for element in elements:
+            if stepped and torch.is_grad_enabled():
+                call()
+            stepped.clear()
+            yield element
 
 
 def step_together(runtime: Runtime) -> bool:
@@ -96,3 +108,24 @@ def check_accelerate(runtime: Runtime, order: Order, ranks: int) -> bool:
             "seed, so their orders differ, and rows would be lost and repeated. Give the reader a seed."
         )
     return divides
+
+
+def check_not_filled(wrappers: list[Any], rows: int | None, elements: int | None, ranks: int) -> None:
+    """For a dataset that accelerate divides, and that is trained on. Evaluation leaves repeated rows out."""
+    for each in wrappers:
+        if (kind := type(each).__name__) == _FIRST_RANK_READS:
+            count, step, drops = rows, ranks, each._drop_last  # noqa: SLF001
+        elif kind == _EVERY_RANK_READS:
+            count, step, drops = (
+                elements,
+                each.batch_size * (1 if each.split_batches else ranks),
+                each.drop_last,
+            )
+        else:
+            continue
+        if count and count % step and not drops:
+            raise ValueError(
+                f"accelerate fills an epoch's last step with rows that it has used already, since {count} is "
+                f"no multiple of {step}. Use make_parquet_loader with petastorm_repeat.accelerate."
+                "prepare_loader, or give PyTorch's DataLoader drop_last=True."
+            )

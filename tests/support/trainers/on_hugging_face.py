@@ -131,11 +131,16 @@ def unsharded_mixture(run):
     )
 
 
-def prepared(run, reader, **options):
+def prepared(run, reader, trains=False, **options):
     configuration = accelerate.DataLoaderConfiguration(**options)
     accelerator = accelerate.Accelerator(cpu=True, dataloader_config=configuration)
     loader = accelerator.prepare(torch.utils.data.DataLoader(ReaderDataset(reader), run.batch_size))
-    return list(map(real_ids, loader))
+    optimizer, steps = torch.optim.SGD(Model().parameters(), 0.0), []
+    for batch in loader:
+        steps.append(real_ids(batch))
+        if trains:
+            optimizer.step()
+    return steps
 
 
 TRAINERS = {
@@ -160,6 +165,9 @@ TRAINERS = {
     ),
     "sharded twice on each rank": lambda run: prepared(run, run.reader(), dispatch_batches=False),
     "divided by accelerate": lambda run: prepared(run, make_reader(run.url)),
+    "filled by accelerate": lambda run: prepared(
+        run, make_reader(run.url, seed=0), trains=True, dispatch_batches=False
+    ),
     "divided with no seed": lambda run: prepared(run, make_reader(run.url), dispatch_batches=False),
 }
 MOVES = {name: [(2, 2)] for name in list(TRAINERS)[2:]}

@@ -302,3 +302,12 @@ def test_set_epoch_gives_each_keras_epoch_its_own_deal(url, num_epochs):
         )
     assert ids == [i for epoch in range(2 * num_epochs, 4 * num_epochs) for i in ids_of(reader.epoch(epoch))]
     assert sorted(ids[:12]) != sorted(ids[12:24])
+
+
+@pytest.mark.both
+def test_set_epoch_refuses_a_length_that_keras_would_cut_short(url):
+    options = {"cur_shard": 0, "shard_count": 2, "reshard_each_epoch": True, "seed": 3}
+    reader = make_reader(url, predicate=in_lambda(["id"], lambda i: i < 9), **options)
+    dataset = make_petastorm_dataset(reader).batch(4).map(as_example)
+    with pytest.raises(ValueError, match="length varies"):
+        recording_model([].extend).fit(dataset, epochs=2, verbose=0, callbacks=[SetEpoch(reader)])
