@@ -72,8 +72,7 @@ class Agreement:
             if store:
                 store.set(f"{key}/{topic}/{rank}", json.dumps(mine))
                 for other in {(rank - 1) % ranks, (rank + 1) % ranks}:
-                    if store.check([name := f"{key}/{topic}/{other}"]):
-                        theirs[other] = json.loads(store.get(name))
+                    theirs[other] = _read(store, f"{key}/{topic}/{other}")
         return theirs
 
     def is_second_to_read(self, rows: Any) -> bool:
@@ -87,8 +86,8 @@ class Agreement:
 
     def check(self) -> None:
         with self._store() as (store, key):
-            if store and store.check([f"{key}/problem"]):
-                raise ValueError(json.loads(store.get(f"{key}/problem")))
+            if store and (problem := _read(store, f"{key}/problem")):
+                raise ValueError(problem)
 
     @contextlib.contextmanager
     def _store(self) -> Iterator[tuple[Any, str]]:
@@ -96,7 +95,7 @@ class Agreement:
         # The rank that serves the store may have finished, which leaves nobody to differ from.
         with contextlib.suppress(RuntimeError):
             if group is not None and group.size() > 1:
-                store = group.get_group_store()
+                store = sys.modules["torch.distributed.distributed_c10d"]._get_default_store()  # noqa: SLF001
                 if group not in _prefixes:  # A store may outlive a restart.
                     life = store.add(f"petastorm_repeat/lives/{group.rank()}", 1)
                     _prefixes[group] = (
@@ -105,6 +104,11 @@ class Agreement:
                 prefix = _prefixes[group]
         with contextlib.suppress(RuntimeError):
             yield prefix and store, f"{prefix}/{self._name}"
+
+
+def _read(store: Any, key: str) -> Any:
+    """None if it has not been set, where `get` would wait."""
+    return json.loads(store.compare_set(key, "", "") or "null")
 
 
 def _group() -> Any:

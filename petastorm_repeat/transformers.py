@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from petastorm_repeat._adapters.hugging_face.arguments import check_training
-from petastorm_repeat._adapters.hugging_face.batches import Inputs, TrainerLoader
+from petastorm_repeat._adapters.hugging_face.batches import Inputs, TrainerLoader, collate_lists
 from petastorm_repeat._adapters.hugging_face.evaluation import EvaluationLoader
 from petastorm_repeat._adapters.hugging_face.saving import ParquetLoaderState
 from petastorm_repeat._adapters.torch.base import LoaderBase, loops_of
@@ -157,7 +157,7 @@ class Trainer(transformers.Trainer):
         collate_fn, collator = loader.collate_fn, self.data_collator
         if collate_fn is None and collator is not transformers.default_data_collator:
             if loader.options.pad_value is None:
-                collate_fn = collator
+                collate_fn = partial(collate_lists, collator)
             elif self._has_own_collator:
                 raise ValueError(
                     f"The loader's pad_value makes the batches, so the data_collator, a "

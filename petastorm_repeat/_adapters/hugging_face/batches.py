@@ -62,6 +62,15 @@ class Inputs:
         return inputs
 
 
+def collate_lists(collator: Callable[[list[Any]], Any], rows: list[dict[str, Any]]) -> Any:
+    """Trainer's collators are written for the lists of `datasets`. On an array, their `+` would add."""
+
+    def plain(cell: Any) -> Any:
+        return cell.tolist() if isinstance(cell, np.ndarray) and cell.ndim == 1 else cell
+
+    return collator([{name: plain(cell) for name, cell in row.items()} for row in rows])
+
+
 class TrainerLoader(DataLoader):
     def __init__(self, loader: ParquetLoader, inputs_for: Callable[[Pipeline], Inputs]):
         super().__init__(_Batches(loader, inputs_for), batch_size=None, collate_fn=_as_it_is)

@@ -99,6 +99,7 @@ class Fit:
             each.release()
         self._inputs = list(map(Input, loaders))
         if self._is_ours:
+            private_api.check_version(trainer)
             private_api.end_iterators(trainer)
             for each in self._inputs:
                 each.check_ranks(trainer.strategy)

@@ -6,6 +6,14 @@ from collections.abc import Mapping
 from typing import Any
 
 
+def check_version(trainer: Any) -> None:
+    if not hasattr(trainer.fit_loop, "is_resuming"):
+        raise RuntimeError(
+            "Exact epochs need Lightning 2.5.3 or later, whose checkpoints tell where an epoch stands, but "
+            "this one is older. Upgrade it."
+        )
+
+
 def loaders_of(trainer: Any) -> list[Any]:
     combined = trainer.fit_loop._combined_loader
     return [] if combined is None else list(combined.flattened)
