@@ -54,10 +54,16 @@ class State:
     def is_as_good_as_endless(self) -> bool:
         return self.passes is None or self.passes >= 1 << 32
 
-    def lies_in(self, epoch: int) -> bool:
-        """Whether it was interrupted in that epoch, or in a loop that began with it."""
-        opening = (self.opening_epoch, self.opening_assignment) if self.remaining or self.passes_done else ()
-        return epoch in opening or (bool(self.remaining) and epoch in (self.epoch, self.assignment))
+    def lies_in(self, epoch: int, *, counts_peeks: bool) -> bool:
+        """Whether it was interrupted in that epoch, or in a loop that began with it.
+
+        Where peeks take numbers, a program's own number for the loop is the one that it set last.
+        """
+        opening = self.opening_epoch, self.opening_assignment if counts_peeks else None
+        current = self.epoch, self.assignment if counts_peeks else None
+        return (
+            epoch in (*opening, *current) if self.remaining else bool(self.passes_done) and epoch in opening
+        )
 
     def at(self, pass_number: int, row: int = 0, rows_before: int = 0) -> State:
         return replace(self, pass_number=pass_number, row=row, rows_before=rows_before, has_ended=False)

@@ -164,11 +164,14 @@ class Runtime:
 
     def set_epoch(self, epoch: int) -> None:
         """A loaded state that lies in that epoch is kept."""
-        loaded = self.clock.loaded
-        if loaded is not None and loaded.lies_in(epoch):
+        if (loaded := self.loaded_in(epoch)) is not None:
             self.set(loaded, resume=True)
         else:
             self.set(self.clock.at_epoch(epoch, 0), resume=False)
+
+    def loaded_in(self, epoch: int) -> State | None:
+        loaded, counts_peeks = self.clock.loaded, not self.pipeline.order.shard.virtual
+        return loaded if loaded is not None and loaded.lies_in(epoch, counts_peeks=counts_peeks) else None
 
     def reset(self) -> None:
         self.clock.reset()

@@ -73,7 +73,7 @@ def in_lightning(url, out, ranks, checkpoint, callback, drop_last=False, unshard
     if unsharded:
         loader = torch.utils.data.DataLoader([{"id": i, "labels": i % 2} for i in range(ROWS)], 6)
     held_out = torch.utils.data.DataLoader([{"id": 0, "labels": 0}] * 2)
-    trainer.fit(Module(), loader, held_out, ckpt_path=checkpoint and f"{checkpoint}.ckpt", weights_only=True)
+    trainer.fit(Module(), loader, held_out, ckpt_path=checkpoint and f"{checkpoint}.ckpt")
 
 
 def in_trainer(url, out, ranks, checkpoint, callback, rows=ROWS, reader=False, **options):

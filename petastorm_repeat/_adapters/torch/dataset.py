@@ -135,7 +135,12 @@ class ReaderDataset(IterableDataset):
         self._check_accelerate()
         self._share()
         loaded = self._runtime.clock.loaded
-        if loaded and loaded.remaining and not loaded.lies_in(epoch) and epoch < loaded.opening_epoch:
+        if (
+            loaded
+            and loaded.remaining
+            and not self._runtime.loaded_in(epoch)
+            and epoch < loaded.opening_epoch
+        ):
             raise ValueError(
                 f"set_epoch({epoch}) would discard the loaded rest of epoch {loaded.opening_epoch}. To "
                 "resume it, begin with that epoch's number, on accelerate's loader too if there is one. To "

@@ -158,3 +158,12 @@ def test_a_mixture_that_is_read_in_part_goes_on_to_other_rows(url):
         seen += ids_of(islice(mixture, 20))
         mixture.reset()
     assert len(set(seen)) == 80
+
+
+def test_set_epoch_zero_discards_the_state_of_a_later_epoch(url):
+    loader = make_parquet_loader(url, 4)
+    first = ids_of(loader)
+    list(islice(loader, 2))
+    loader.load_state_dict(loader.state_dict())
+    loader.set_epoch(0)
+    assert ids_of(loader) == first
