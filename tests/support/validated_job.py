@@ -20,6 +20,7 @@ from transformers import Trainer, TrainingArguments
 from petastorm_repeat import EpochValidator, make_batch_reader
 from petastorm_repeat._validation import steps
 from petastorm_repeat.pytorch import ReaderDataset, make_parquet_loader
+from tests.support.cpu_checkpoints import allow_resuming_on_several_cpus
 
 ROWS, GLOBAL_BATCH, EPOCHS = 53, 12, 2
 
@@ -127,6 +128,7 @@ def work(rank, url, folder, ranks, port, runs):
             RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks)
         )
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port, GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+    allow_resuming_on_several_cpus()
     logging.disable(logging.WARNING)
     steps._STEPS_PER_EXCHANGE = 2
     for name, options in runs.items():

@@ -9,7 +9,10 @@ from petastorm_repeat import EpochValidator, make_reader, mix
 from petastorm_repeat.accelerate import prepare_loader
 from petastorm_repeat.pytorch import ReaderDataset, make_parquet_loader
 from petastorm_repeat.transformers import Trainer
+from tests.support.cpu_checkpoints import allow_resuming_on_several_cpus
 from tests.support.trainers.run import EPOCHS, PAIRS, ROWS, SAVED_IN_PAIRS, real_ids
+
+allow_resuming_on_several_cpus()
 
 
 class Model(torch.nn.Module):
