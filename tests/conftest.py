@@ -22,6 +22,7 @@ collect_ignore_glob = (
         "tables/*",
         "trainers/*",
         "*/test_torch.py",
+        "validation/test_loaders.py",
         "*/test_virtual_shards.py",
     ]
     if IS_LEGACY
