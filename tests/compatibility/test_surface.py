@@ -83,6 +83,8 @@ def test_the_page_lists_exactly_what_differs(monkeypatch, tmp_path):
     for name in (
         "torch",
         "torch.distributed",
+        "torch.optim",
+        "torch.optim.optimizer",
         "torch.utils",
         "torch.utils.data",
         "torch.utils.data.dataloader",

@@ -82,7 +82,10 @@ def spec(p):
 
 
 def ngram(p, timestamp="t", overlap=True):
-    return {"schema_fields": p.NGram({-1: ["id", timestamp], 1: ["f32"]}, 2, timestamp, overlap)}
+    like_theirs = {"span_row_groups": False} if p.NGram.__module__.startswith("petastorm_repeat") else {}
+    return {
+        "schema_fields": p.NGram({-1: ["id", timestamp], 1: ["f32"]}, 2, timestamp, overlap, **like_theirs)
+    }
 
 
 @pytest.mark.parametrize(
