@@ -47,9 +47,8 @@ class NGramSource(Source):
         self._sorted = self._starts = np.zeros(0, np.int64)
         if sizes.any():
             self._sort(decoded(Block.concat(blocks), key_fields.selected), key_fields, files)
-        counts = np.bincount(self._unit_of(self._sorted[self._starts]), minlength=len(sizes))
-        ends = self._unit_of(self._sorted[self._starts + ngram.length - 1])
-        self.spans_units = bool((ends != self._unit_of(self._sorted[self._starts])).any())
+        firsts, lasts = (self._unit_of(self._sorted[self._starts + at]) for at in (0, ngram.length - 1))
+        counts, self.spans_units = np.bincount(firsts, minlength=len(sizes)), bool((firsts != lasts).any())
         self._first_start, self.units = np.cumsum(counts) - counts, Units(counts, np.maximum(counts, 1))
         self.fingerprint, self.bytes_per_row = rows.fingerprint, rows.bytes_per_row * ngram.length
 

@@ -32,14 +32,15 @@ class Ranks:
         shard, ranks = runtime.pipeline.order.shard, place_in_process_group()[1]
         if ranks == 1 or runtime.describe is None:
             return
-        described = {**runtime.describe(VERSION), "seed": runtime.clock.given_seed, **options}
-        of_rows = {name: each for name, each in described.items() if not name.startswith(_OWN_OPTIONS)}
-        if not shard.is_given:
-            self.is_read_twice = self.agreement.is_second_to_read(of_rows)
-        elif shard.count == ranks and not self._has_compared:
-            seed = {"seed": described["seed"]} if shard.each_epoch else {}
-            self.agreement.compare(described if shard.virtual else of_rows | seed, shard.index)
-            self._has_compared = True
+        if not shard.is_given or (shard.count == ranks and not self._has_compared):
+            described = {**runtime.describe(VERSION), "seed": runtime.clock.given_seed, **options}
+            of_rows = {name: each for name, each in described.items() if not name.startswith(_OWN_OPTIONS)}
+            if shard.is_given:
+                seed = {"seed": described["seed"]} if shard.each_epoch else {}
+                self.agreement.compare(described if shard.virtual else of_rows | seed, shard.index)
+                self._has_compared = True
+            else:
+                self.is_read_twice = self.agreement.is_second_to_read(of_rows)
         self.agreement.check()
 
     def note_load(self) -> None:
