@@ -76,7 +76,9 @@ def test_short_loops_over_a_mixture_go_on(tmp_path):
 
 
 def test_a_mixture_keeps_its_readers_states_and_ragged_fields(url):
-    first, *readers = (make_batch_reader(url, ragged_fields=["tokens"]) for _ in range(3))
+    first, *readers = (
+        make_batch_reader(url, ragged_fields=["tokens"], batch_size=4, seed=0) for _ in range(3)
+    )
     head, state = ids_of(islice(first, 2)), first.state_dict()
     readers[0].load_state_dict(state)
     dataset = make_petastorm_dataset(WeightedSamplingReader(readers, [1, 1], until_all_exhausted=True))
