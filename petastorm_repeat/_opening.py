@@ -43,8 +43,8 @@ from petastorm_repeat._runtime.runtime import Runtime
 from petastorm_repeat._sources.base import Source
 from petastorm_repeat._sources.cache.base import CacheBase, NullCache
 from petastorm_repeat._sources.foreign import ForeignSource, Passes
+from petastorm_repeat._sources.layouts.hugging_face import class_names
 from petastorm_repeat._sources.ngrams import NGramSource
-from petastorm_repeat._sources.parquet.hugging_face import class_names
 from petastorm_repeat._sources.parquet.manifest import Manifest
 from petastorm_repeat._sources.parquet.selection import Selection
 from petastorm_repeat._sources.parquet.source import ParquetSource

@@ -9,8 +9,8 @@ from urllib.parse import ParseResult, urlparse
 
 import pyarrow.fs as pafs
 
-from petastorm_repeat._sources.parquet.hdfs import HdfsConnector, connect_by_configuration
-from petastorm_repeat._sources.parquet.urls import (
+from petastorm_repeat._sources.stores.hdfs import HdfsConnector, connect_by_configuration
+from petastorm_repeat._sources.stores.urls import (
     Filesystem,
     Location,
     Url,

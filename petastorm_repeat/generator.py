@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from petastorm_repeat._columns.fields import declared_dtype, declared_shape
+from petastorm_repeat._columns.types.fields import declared_dtype, declared_shape
 from petastorm_repeat._schema.unischema import Unischema, UnischemaField
 
 __all__ = ["LIST_SIZE", "generate_datapoint"]

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from petastorm_repeat._columns import Block, Column, to_batch, to_cells
-from petastorm_repeat._columns.splitting import in_batches
+from petastorm_repeat._columns.blocks.splitting import in_batches
 from petastorm_repeat._operators.fields import ngram_schemas
 from petastorm_repeat._runtime.cursor import Converter
 from petastorm_repeat._runtime.pipeline import Output, Pipeline

@@ -1,17 +1,17 @@
 """Columns of values: from Arrow, through codecs and user code, to rows, batches and tensors."""
 
-from petastorm_repeat._columns.batches import to_batch
-from petastorm_repeat._columns.block import Block, CellError, Column, contiguous, object_column
-from petastorm_repeat._columns.cells import cell_lengths, to_cells
-from petastorm_repeat._columns.conform import from_cells
-from petastorm_repeat._columns.decode import decode_column, decoded_row_bytes
-from petastorm_repeat._columns.dense import is_numeric, to_dense
-from petastorm_repeat._columns.fields import infer_field
-from petastorm_repeat._columns.fill import check_fill, fill_column, stored_fill
-from petastorm_repeat._columns.frames import from_frame, to_frame
-from petastorm_repeat._columns.normalize import normalize_column, normalized_type
-from petastorm_repeat._columns.nulls import null_problem, tensor_cells
-from petastorm_repeat._columns.undeclared import as_returned
+from petastorm_repeat._columns.blocks.block import Block, CellError, Column, contiguous, object_column
+from petastorm_repeat._columns.conversion.batches import to_batch
+from petastorm_repeat._columns.conversion.cells import cell_lengths, to_cells
+from petastorm_repeat._columns.conversion.conform import from_cells
+from petastorm_repeat._columns.conversion.frames import from_frame, to_frame
+from petastorm_repeat._columns.conversion.numbers import is_numeric, to_dense
+from petastorm_repeat._columns.conversion.undeclared import as_returned
+from petastorm_repeat._columns.decoding.decode import decode_column, decoded_row_bytes
+from petastorm_repeat._columns.nulls.fill import check_fill, fill_column, stored_fill
+from petastorm_repeat._columns.nulls.in_tensors import null_problem, tensor_cells
+from petastorm_repeat._columns.types.fields import infer_field
+from petastorm_repeat._columns.types.normalize import normalize_column, normalized_type
 
 __all__ = [
     "Block",

@@ -6,8 +6,8 @@ import abc
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, Protocol, TypeVar
 
-from petastorm_repeat._columns.block import Block, RunAll
-from petastorm_repeat._columns.unmoved import end_to_end
+from petastorm_repeat._columns.blocks.block import Block, RunAll
+from petastorm_repeat._columns.blocks.unmoved import end_to_end
 from petastorm_repeat._meter import Step
 from petastorm_repeat._order.ranges import PassContext
 

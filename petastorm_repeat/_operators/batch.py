@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from petastorm_repeat._columns.block import Block
+from petastorm_repeat._columns.blocks.block import Block
 from petastorm_repeat._operators.base import BlockOperator
 from petastorm_repeat._order.state import State
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from petastorm_repeat._columns import Block, cell_lengths, decode_column
-from petastorm_repeat._columns.block import CellError, RunAll
-from petastorm_repeat._columns.unmoved import parts_of
+from petastorm_repeat._columns.blocks.block import CellError, RunAll
+from petastorm_repeat._columns.blocks.unmoved import parts_of
 from petastorm_repeat._operators.base import PassOperator, at_least, exactly
 from petastorm_repeat._operators.fields import check_names
 from petastorm_repeat._order.bucketing import bucketed_order

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from petastorm_repeat._columns import Block, decode_column, decoded_row_bytes
-from petastorm_repeat._columns.image_files import check_image_sizes
+from petastorm_repeat._columns.decoding.image_files import check_image_sizes
 from petastorm_repeat._meter import Timing
 from petastorm_repeat._operators.base import BlockOperator, CheckRunning
 from petastorm_repeat._operators.fields import Fields

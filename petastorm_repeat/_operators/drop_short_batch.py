@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
-from petastorm_repeat._columns.block import Block, RunAll
+from petastorm_repeat._columns.blocks.block import Block, RunAll
 from petastorm_repeat._operators.base import PassOperator
 from petastorm_repeat._order.ranges import PassContext
 

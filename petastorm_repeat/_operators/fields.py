@@ -11,9 +11,9 @@ import pyarrow as pa
 
 from petastorm_repeat._checks import warn_caller
 from petastorm_repeat._columns import check_fill, infer_field, stored_fill
-from petastorm_repeat._columns.fields import split_lists
-from petastorm_repeat._columns.image_files import image_field
-from petastorm_repeat._columns.remarks import check_readable, warn_of_cautions
+from petastorm_repeat._columns.decoding.image_files import image_field
+from petastorm_repeat._columns.types.fields import split_lists
+from petastorm_repeat._columns.types.problems import check_readable, warn_of_cautions
 from petastorm_repeat._operators.ngram.definition import resolved, timestamp_name
 from petastorm_repeat._options import ReaderOptions
 from petastorm_repeat._schema.codecs import ScalarCodec

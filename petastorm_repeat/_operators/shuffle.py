@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from petastorm_repeat._columns.block import Block, RunAll
-from petastorm_repeat._columns.buffers import ALIGNMENT
-from petastorm_repeat._columns.unmoved import Unmoved, end_to_end
+from petastorm_repeat._columns.blocks.block import Block, RunAll
+from petastorm_repeat._columns.blocks.buffers import ALIGNMENT
+from petastorm_repeat._columns.blocks.unmoved import Unmoved, end_to_end
 from petastorm_repeat._operators.base import PassOperator, at_least
 from petastorm_repeat._operators.shuffle_buffer import WIDE_CELL_BYTES, ShuffleBuffer
 from petastorm_repeat._order.randomness import Purpose, permutation

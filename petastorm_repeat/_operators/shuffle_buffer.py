@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 import pyarrow as pa
 
-from petastorm_repeat._columns.block import Block, Column, RunAll, object_column
-from petastorm_repeat._columns.buffers import aligned_empty
-from petastorm_repeat._columns.even import as_matrix, from_matrix
-from petastorm_repeat._columns.unmoved import end_to_end
+from petastorm_repeat._columns.blocks.block import Block, Column, RunAll, object_column
+from petastorm_repeat._columns.blocks.buffers import aligned_empty
+from petastorm_repeat._columns.blocks.matrices import as_matrix, from_matrix
+from petastorm_repeat._columns.blocks.unmoved import end_to_end
 
 WIDE_CELL_BYTES = 64
 _HUGE_CELL_BYTES = 8 << 10  # Worth a Python object each.

@@ -12,8 +12,8 @@ import numpy as np
 import pyarrow as pa
 
 from petastorm_repeat._columns import Block, as_returned, from_cells, from_frame, to_cells, to_frame
-from petastorm_repeat._columns.batch_formats import from_arrays, from_table, to_arrays, to_table
-from petastorm_repeat._columns.block import each_row, object_column
+from petastorm_repeat._columns.blocks.block import each_row, object_column
+from petastorm_repeat._columns.conversion.batch_formats import from_arrays, from_table, to_arrays, to_table
 from petastorm_repeat._operators.base import CheckRunning
 from petastorm_repeat._operators.decode import Decode, decoded
 from petastorm_repeat._operators.fields import PASS_KEY, STORED_ROW

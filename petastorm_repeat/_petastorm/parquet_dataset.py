@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.fs as pafs
 import pyarrow.parquet as pq
 
-from petastorm_repeat._sources.parquet.listing import Listing
+from petastorm_repeat._sources.layouts.listing import Listing
 from petastorm_repeat._sources.parquet.manifest import Manifest, load_manifest
 
 

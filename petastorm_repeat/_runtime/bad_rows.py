@@ -8,8 +8,8 @@ from concurrent.futures import BrokenExecutor
 import numpy as np
 
 from petastorm_repeat._checks import warn_caller
-from petastorm_repeat._columns.block import Block, CellError
-from petastorm_repeat._columns.image_files import REMEDY
+from petastorm_repeat._columns.blocks.block import Block, CellError
+from petastorm_repeat._columns.decoding.image_files import REMEDY
 from petastorm_repeat._operators.base import BadRow, BlockOperator, CheckRunning, Workers
 from petastorm_repeat._operators.fields import STORED_ROW
 from petastorm_repeat._order.spans import Span

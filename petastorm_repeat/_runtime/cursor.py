@@ -10,7 +10,7 @@ from functools import partial
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from petastorm_repeat._columns.block import Block
+from petastorm_repeat._columns.blocks.block import Block
 from petastorm_repeat._meter import Timing
 from petastorm_repeat._operators.base import BlockOperator
 from petastorm_repeat._operators.batch import Chunk, Gauge

@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 from petastorm_repeat._columns import Block, from_cells, to_cells
-from petastorm_repeat._columns.block import run_here
+from petastorm_repeat._columns.blocks.block import run_here
 from petastorm_repeat._operators.base import BadRow
 from petastorm_repeat._order.epoch import Window
 from petastorm_repeat._order.options import Shard

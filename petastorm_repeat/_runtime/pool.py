@@ -12,12 +12,12 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from petastorm_repeat._columns.block import Block
+from petastorm_repeat._columns.blocks.block import Block
 from petastorm_repeat._cpython import before_threads_are_joined
 from petastorm_repeat._meter import Meter
 from petastorm_repeat._operators.base import CheckRunning
 from petastorm_repeat._schema.sending import REDUCERS
-from petastorm_repeat._sources.parquet.retries import while_running
+from petastorm_repeat._sources.stores.retries import while_running
 
 T = TypeVar("T")
 

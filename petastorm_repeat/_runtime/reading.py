@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from petastorm_repeat._columns.block import Block, RunAll
+from petastorm_repeat._columns.blocks.block import Block, RunAll
 from petastorm_repeat._meter import Timing, timed
 from petastorm_repeat._operators.base import BlockOperator
 from petastorm_repeat._operators.batch import Chunk, Chunker, Gauge

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from petastorm_repeat._checks import warn_caller
-from petastorm_repeat._columns.block import Block, RunAll
-from petastorm_repeat._columns.unmoved import Unmoved
+from petastorm_repeat._columns.blocks.block import Block, RunAll
+from petastorm_repeat._columns.blocks.unmoved import Unmoved
 from petastorm_repeat._sources.base import Oversized, Rows
 
 _SWEEP_BYTES = 256 << 20

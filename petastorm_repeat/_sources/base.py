@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from petastorm_repeat._columns.block import FAILED_ROW, Block, CellError
+from petastorm_repeat._columns.blocks.block import FAILED_ROW, Block, CellError
 from petastorm_repeat._meter import Step
 from petastorm_repeat._operators.base import BadRow
 from petastorm_repeat._order.shards import Units

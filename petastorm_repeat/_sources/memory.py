@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from petastorm_repeat._columns.block import Block
+from petastorm_repeat._columns.blocks.block import Block
 from petastorm_repeat._order.shards import Units
 from petastorm_repeat._order.spans import Span
 from petastorm_repeat._sources.base import Read, Source

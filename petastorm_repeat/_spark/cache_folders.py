@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Callable
 
 from petastorm_repeat._sources.parquet import resolve
-from petastorm_repeat._sources.parquet.urls import parse_url
+from petastorm_repeat._sources.stores.urls import parse_url
 from petastorm_repeat._writing.files import delete_if_present
 
 PARENT_URL_SETTING = "petastorm.spark.converter.parentCacheDirUrl"

@@ -4,7 +4,7 @@ from typing import Any
 
 from petastorm_repeat._schema.storage import spark_type_of
 from petastorm_repeat._sources.parquet import Listing
-from petastorm_repeat._sources.parquet.urls import file_url, parse_url, resolve
+from petastorm_repeat._sources.stores.urls import file_url, parse_url, resolve
 
 
 def column(name: str) -> Any:

@@ -6,8 +6,8 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from petastorm_repeat._sources.parquet.access import Store
-from petastorm_repeat._sources.parquet.urls import resolve_all
+from petastorm_repeat._sources.stores.access import Store
+from petastorm_repeat._sources.stores.urls import resolve_all
 from petastorm_repeat._spark.cache_folders import logger
 
 WAIT_SECONDS = 30.0

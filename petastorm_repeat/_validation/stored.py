@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from petastorm_repeat import _columns
-from petastorm_repeat._columns.extensions import as_meant, needs_reading
+from petastorm_repeat._columns.types.extensions import as_meant, needs_reading
 from petastorm_repeat._schema.unischema import UnischemaField
 from petastorm_repeat._sources.parquet import DataFile, Listing
 from petastorm_repeat._sources.parquet.chunks import check_chunks

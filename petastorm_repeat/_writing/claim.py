@@ -18,7 +18,7 @@ from collections.abc import Iterator
 
 import pyarrow.fs as pafs
 
-from petastorm_repeat._sources.parquet.access import Store
+from petastorm_repeat._sources.stores.access import Store
 from petastorm_repeat._writing.files import delete_if_present, naming, vanished, write_file
 
 BEAT_SECONDS = 2.0  # GCS allows one write to an object in a second.

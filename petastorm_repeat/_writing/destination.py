@@ -15,10 +15,10 @@ from functools import partial
 
 import pyarrow.fs as pafs
 
-from petastorm_repeat._sources.parquet.access import Store
-from petastorm_repeat._sources.parquet.commits import MARKER, sink_logs
-from petastorm_repeat._sources.parquet.discovery import Found, files_in, relative_to
-from petastorm_repeat._sources.parquet.table_formats import if_allowed
+from petastorm_repeat._sources.layouts.commits import MARKER, sink_logs
+from petastorm_repeat._sources.layouts.discovery import Found, files_in, relative_to
+from petastorm_repeat._sources.layouts.table_formats import if_allowed
+from petastorm_repeat._sources.stores.access import Store
 from petastorm_repeat._writing.claim import claimed, other_writer
 from petastorm_repeat._writing.files import delete_if_present, make_folder, naming, vanished, write_file
 from petastorm_repeat._writing.sidecar import COMMON_METADATA, SUMMARY_METADATA

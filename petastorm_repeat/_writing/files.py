@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import pyarrow.fs as pafs
 
-from petastorm_repeat._sources.parquet.retries import is_refusal
+from petastorm_repeat._sources.stores.retries import is_refusal
 
 
 @contextlib.contextmanager

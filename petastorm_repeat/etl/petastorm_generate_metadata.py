@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from petastorm_repeat._schema.stored import ROW_GROUPS_PER_FILE_KEY, ROWGROUPS_INDEX_KEY
 from petastorm_repeat._schema.unischema import Unischema
-from petastorm_repeat._sources.parquet.urls import Location
+from petastorm_repeat._sources.stores.urls import Location
 from petastorm_repeat._spark.command_line import HDFS_DRIVER_HELP, errors_as_messages
 from petastorm_repeat._writing.sidecar import stamp
 from petastorm_repeat.errors import PetastormMetadataError

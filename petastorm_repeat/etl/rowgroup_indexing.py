@@ -9,7 +9,7 @@ from petastorm_repeat._petastorm.parquet_dataset import ParquetDataset
 from petastorm_repeat._schema.indexers import RowGroupIndexerBase
 from petastorm_repeat._schema.stored import ROWGROUPS_INDEX_KEY, load_indexes
 from petastorm_repeat._sources.parquet import list_dataset, load_manifest
-from petastorm_repeat._sources.parquet.urls import Location
+from petastorm_repeat._sources.stores.urls import Location
 from petastorm_repeat._writing.groups import build_indexes
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from petastorm_repeat._columns.fields import declared_shape
+from petastorm_repeat._columns.types.fields import declared_shape
 from petastorm_repeat._schema.unischema import Unischema
 
 __all__ = ["ReaderMock", "schema_data_generator_example"]

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 
 from petastorm_repeat._columns import Block, contiguous
-from petastorm_repeat._columns.block import run_here
+from petastorm_repeat._columns.blocks.block import run_here
 from petastorm_repeat._operators import shuffle
 from petastorm_repeat._order.ranges import PassContext
 

@@ -17,12 +17,12 @@ from petastorm_repeat._adapters.torch.values import (
     tensor_column,
 )
 from petastorm_repeat._columns import Block, Column, is_numeric
-from petastorm_repeat._columns.casts import UnfitValue, cast_numbers
-from petastorm_repeat._columns.dense import flat_numbers
-from petastorm_repeat._columns.flat import flatten
-from petastorm_repeat._columns.leaves import leaves_of
-from petastorm_repeat._columns.padding import pad_batches
-from petastorm_repeat._columns.splitting import in_batches
+from petastorm_repeat._columns.blocks.splitting import in_batches
+from petastorm_repeat._columns.conversion.flattening import flatten
+from petastorm_repeat._columns.conversion.numbers import flat_numbers
+from petastorm_repeat._columns.conversion.padding import pad_batches
+from petastorm_repeat._columns.types.casts import UnfitValue, cast_numbers
+from petastorm_repeat._columns.types.leaves import leaves_of
 from petastorm_repeat._operators.base import BlockOperator
 from petastorm_repeat._operators.fields import PADDING_FIELD
 from petastorm_repeat._runtime.pipeline import Output

@@ -11,7 +11,7 @@ from torch.utils.data import default_collate
 
 from petastorm_repeat._adapters.torch.values import has_null, numbers_tensor, plain
 from petastorm_repeat._columns import null_problem
-from petastorm_repeat._columns.casts import UnfitValue
+from petastorm_repeat._columns.types.casts import UnfitValue
 
 
 def decimal_friendly_collate(batch: Sequence[Any]) -> Any:

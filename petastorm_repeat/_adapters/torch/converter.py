@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from petastorm_repeat._adapters.torch.values import array_column, row_cells, split_column, tensor_column
 from petastorm_repeat._columns import Block, Column, to_cells
-from petastorm_repeat._columns.splitting import in_batches
+from petastorm_repeat._columns.blocks.splitting import in_batches
 from petastorm_repeat._runtime.pipeline import Output
 from petastorm_repeat._schema.unischema import UnischemaField
 

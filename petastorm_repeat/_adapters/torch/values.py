@@ -18,8 +18,8 @@ from petastorm_repeat._columns import (
     to_cells,
     to_dense,
 )
-from petastorm_repeat._columns.casts import UnfitValue, nanoseconds
-from petastorm_repeat._columns.splitting import slices
+from petastorm_repeat._columns.blocks.splitting import slices
+from petastorm_repeat._columns.types.casts import UnfitValue, nanoseconds
 from petastorm_repeat._schema.unischema import UnischemaField
 
 Promotions = Mapping[np.dtype, type]

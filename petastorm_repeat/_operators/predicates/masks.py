@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from petastorm_repeat import _columns
-from petastorm_repeat._columns.block import Block, Column, contiguous, each_row
+from petastorm_repeat._columns.blocks.block import Block, Column, contiguous, each_row
 from petastorm_repeat._operators.predicates.definitions import (
     behaves_as,
     hash_bounds,

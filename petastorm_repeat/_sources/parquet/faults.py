@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from petastorm_repeat._sources.parquet.file_bytes import DataFile, changed, in_words, unreachable
 from petastorm_repeat._sources.parquet.groups import GroupReader, UnfitValueError
-from petastorm_repeat._sources.parquet.retries import Abandoned
+from petastorm_repeat._sources.stores.file_bytes import DataFile, changed, in_words, unreachable
+from petastorm_repeat._sources.stores.retries import Abandoned
 from petastorm_repeat.errors import DataReadError
 
 

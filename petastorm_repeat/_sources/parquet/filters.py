@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from petastorm_repeat import _columns
-from petastorm_repeat._columns.fields import as_dtype, scalar_class, split_lists
+from petastorm_repeat._columns.types.fields import as_dtype, scalar_class, split_lists
 from petastorm_repeat._operators.predicates import logic
 from petastorm_repeat._operators.predicates.conditions import COMPARISONS, Condition
 from petastorm_repeat._operators.predicates.definitions import behaves_as, in_intersection, in_set, membership
@@ -19,13 +19,13 @@ from petastorm_repeat._operators.predicates.pruning import predicate_test
 from petastorm_repeat._operators.predicates.value_set import ValueSet, domain_of_type, plain
 from petastorm_repeat._schema.codecs import ScalarCodec
 from petastorm_repeat._schema.unischema import UnischemaField
-from petastorm_repeat._sources.parquet.file_bytes import DataFile
-from petastorm_repeat._sources.parquet.folder_forms import check_form
-from petastorm_repeat._sources.parquet.listing import Listing
+from petastorm_repeat._sources.layouts.folder_forms import check_form
+from petastorm_repeat._sources.layouts.listing import Listing
+from petastorm_repeat._sources.layouts.partitions import PARTITION_MARK
 from petastorm_repeat._sources.parquet.manifest import Manifest
-from petastorm_repeat._sources.parquet.partitions import PARTITION_MARK
 from petastorm_repeat._sources.parquet.schemas import conform
 from petastorm_repeat._sources.parquet.statistics import judge, judge_bounds
+from petastorm_repeat._sources.stores.file_bytes import DataFile
 
 _OPERATORS = ("==", *COMPARISONS, "in", "not in")
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 from petastorm_repeat.errors import DataReadError
 
 if TYPE_CHECKING:
-    from petastorm_repeat._sources.parquet.listing import Listing
+    from petastorm_repeat._sources.layouts.listing import Listing
     from petastorm_repeat._sources.parquet.manifest import Manifest
 
 _ROWS_AT_ONCE = 1 << 16

@@ -13,11 +13,13 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from petastorm_repeat._columns.extensions import lost_meaning, meant_field, needs_reading
-from petastorm_repeat._sources.parquet.access import Store
+from petastorm_repeat._columns.types.extensions import lost_meaning, meant_field, needs_reading
 from petastorm_repeat._sources.parquet.chunks import check_chunks, has_known_width
 from petastorm_repeat._sources.parquet.encryption import is_signed, without_encryption
-from petastorm_repeat._sources.parquet.file_bytes import (
+from petastorm_repeat._sources.parquet.old_calendar import OldCalendar, old_calendar
+from petastorm_repeat._sources.parquet.writers import RangeIndex, range_index
+from petastorm_repeat._sources.stores.access import Store
+from petastorm_repeat._sources.stores.file_bytes import (
     DataFile,
     Source,
     changed,
@@ -25,9 +27,7 @@ from petastorm_repeat._sources.parquet.file_bytes import (
     in_words,
     unreachable,
 )
-from petastorm_repeat._sources.parquet.old_calendar import OldCalendar, old_calendar
-from petastorm_repeat._sources.parquet.retries import Abandoned
-from petastorm_repeat._sources.parquet.writers import RangeIndex, range_index
+from petastorm_repeat._sources.stores.retries import Abandoned
 from petastorm_repeat.errors import DataReadError
 
 _FIRST_GUESS = 64 << 10  # holds most footers, so that one read is enough

@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from petastorm_repeat._sources.parquet.file_bytes import Source
 from petastorm_repeat._sources.parquet.footer import Layout, open_reader
+from petastorm_repeat._sources.stores.file_bytes import Source
 
 STREAM_BUFFERS = 32 << 20  # shared among a streamed group's columns
 _READ_AT_ONCE_BYTES = 1 << 20

@@ -13,9 +13,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from petastorm_repeat._columns.remarks import check_readable, with_refusal, with_remarks
+from petastorm_repeat._columns.types.problems import check_readable, with_refusal, with_remarks
+from petastorm_repeat._sources.layouts.listing import Listing
+from petastorm_repeat._sources.layouts.sidecar import check_counts
 from petastorm_repeat._sources.parquet.faults import explain
-from petastorm_repeat._sources.parquet.file_bytes import DataFile, changed, reopen
 from petastorm_repeat._sources.parquet.folder_columns import folders_agree
 from petastorm_repeat._sources.parquet.footer import Footer, Layout, Layouts, read_footer
 from petastorm_repeat._sources.parquet.groups import (
@@ -25,13 +26,12 @@ from petastorm_repeat._sources.parquet.groups import (
     TooLarge,
     UnfitValueError,
 )
-from petastorm_repeat._sources.parquet.listing import Listing
 from petastorm_repeat._sources.parquet.old_calendar import UnknownZoneError, rebased
-from petastorm_repeat._sources.parquet.retries import in_parallel, in_parallel_if_waiting
 from petastorm_repeat._sources.parquet.schemas import Described, meant_columns, unify, widened
-from petastorm_repeat._sources.parquet.sidecar import check_counts
 from petastorm_repeat._sources.parquet.spellings import case_conflicts
 from petastorm_repeat._sources.parquet.writers import pandas_types
+from petastorm_repeat._sources.stores.file_bytes import DataFile, changed, reopen
+from petastorm_repeat._sources.stores.retries import in_parallel, in_parallel_if_waiting
 from petastorm_repeat.errors import DataReadError
 
 _Loaded: TypeAlias = tuple[Footer, pq.FileMetaData]

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from petastorm_repeat._columns.buffers import is_list, null_mask
+from petastorm_repeat._columns.blocks.buffers import is_list, null_mask
 
 # From these on, that calendar agrees with everyone else's in every zone.
 _FIRST_SAFE_DAY, _FIRST_DAY_OF_SAFE_TIMES = (

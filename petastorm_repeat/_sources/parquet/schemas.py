@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from petastorm_repeat._columns.extensions import ShapeError, as_meant
-from petastorm_repeat._columns.remarks import with_remarks
+from petastorm_repeat._columns.types.extensions import ShapeError, as_meant
+from petastorm_repeat._columns.types.problems import with_remarks
 from petastorm_repeat._sources.parquet.footer import Derived, Layout
 from petastorm_repeat._sources.parquet.groups import UnfitValueError
 

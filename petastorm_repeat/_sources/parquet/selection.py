@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from petastorm_repeat._checks import warn_caller
-from petastorm_repeat._columns.remarks import check_readable, warn_of_cautions
+from petastorm_repeat._columns.types.problems import check_readable, warn_of_cautions
 from petastorm_repeat._operators.fields import check_names, known_fields
 from petastorm_repeat._operators.predicates import PredicateBase, partition_verdict
 from petastorm_repeat._options import ReaderOptions

@@ -11,8 +11,8 @@ import numpy as np
 import pyarrow as pa
 
 from petastorm_repeat._columns import Block, fill_column, normalize_column
-from petastorm_repeat._columns.buffers import NUMBER_DTYPES
-from petastorm_repeat._columns.table_block import TableBlock
+from petastorm_repeat._columns.blocks.buffers import NUMBER_DTYPES
+from petastorm_repeat._columns.blocks.table_block import TableBlock
 from petastorm_repeat._operators.base import Workers
 from petastorm_repeat._operators.fields import PADDING_FIELD, PASS_KEY, STORED_ROW, Fields
 from petastorm_repeat._operators.filter import Filter

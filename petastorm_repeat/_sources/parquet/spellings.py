@@ -7,8 +7,8 @@ from itertools import combinations
 
 import pyarrow as pa
 
-from petastorm_repeat._sources.parquet.file_bytes import DataFile
 from petastorm_repeat._sources.parquet.footer import Layout
+from petastorm_repeat._sources.stores.file_bytes import DataFile
 
 
 def case_conflicts(files: Iterable[tuple[DataFile, Layout | None]]) -> dict[str, str]:

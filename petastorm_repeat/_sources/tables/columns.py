@@ -8,8 +8,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from petastorm_repeat._columns.buffers import is_list, list_parts, null_mask
-from petastorm_repeat._columns.rebuilding import rebuild_lists, rebuild_struct
+from petastorm_repeat._columns.blocks.buffers import is_list, list_parts, null_mask
+from petastorm_repeat._columns.blocks.rebuilding import rebuild_lists, rebuild_struct
 from petastorm_repeat._sources.parquet.groups import UnfitValueError
 from petastorm_repeat._sources.parquet.schemas import widened
 

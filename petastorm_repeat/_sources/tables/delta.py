@@ -17,9 +17,9 @@ from urllib.parse import unquote
 import numpy as np
 import pyarrow as pa
 
-from petastorm_repeat._sources.parquet.access import Store
-from petastorm_repeat._sources.parquet.file_bytes import in_words
-from petastorm_repeat._sources.parquet.urls import StorageOptions, parse_url, renewal, resolve
+from petastorm_repeat._sources.stores.access import Store
+from petastorm_repeat._sources.stores.file_bytes import in_words
+from petastorm_repeat._sources.stores.urls import StorageOptions, parse_url, renewal, resolve
 from petastorm_repeat._sources.tables.delta_log import Log, State
 from petastorm_repeat._sources.tables.delta_stores import DeltaVersion, our_options
 from petastorm_repeat._sources.tables.delta_types import (

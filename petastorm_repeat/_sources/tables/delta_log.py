@@ -20,9 +20,9 @@ import pyarrow as pa
 import pyarrow.fs as pafs
 import pyarrow.parquet as pq
 
-from petastorm_repeat._sources.parquet.access import Store
-from petastorm_repeat._sources.parquet.file_bytes import in_words, unreachable
-from petastorm_repeat._sources.parquet.retries import in_parallel
+from petastorm_repeat._sources.stores.access import Store
+from petastorm_repeat._sources.stores.file_bytes import in_words, unreachable
+from petastorm_repeat._sources.stores.retries import in_parallel
 from petastorm_repeat._sources.tables.snapshot import VACUUMED
 from petastorm_repeat.errors import DataReadError
 

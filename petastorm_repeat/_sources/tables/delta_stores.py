@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from petastorm_repeat._sources.parquet.access import Store
-from petastorm_repeat._sources.parquet.file_bytes import in_words
-from petastorm_repeat._sources.parquet.fsspec_stores import fsspec_behind
-from petastorm_repeat._sources.parquet.s3 import S3_SCHEMES, s3_settings
-from petastorm_repeat._sources.parquet.urls import parse_url, resolve
+from petastorm_repeat._sources.stores.access import Store
+from petastorm_repeat._sources.stores.file_bytes import in_words
+from petastorm_repeat._sources.stores.fsspec_stores import fsspec_behind
+from petastorm_repeat._sources.stores.s3 import S3_SCHEMES, s3_settings
+from petastorm_repeat._sources.stores.urls import parse_url, resolve
 from petastorm_repeat._sources.tables.libraries import DELTA, imported_for
 
 # For each of pyarrow's names, deltalake's less their "aws_". The first one wins.

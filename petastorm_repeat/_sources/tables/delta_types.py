@@ -9,7 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from petastorm_repeat._sources.parquet.partitions import parse_values
+from petastorm_repeat._sources.layouts.partitions import parse_values
 from petastorm_repeat._sources.tables.columns import Column, delivered_field
 
 _TYPES = {

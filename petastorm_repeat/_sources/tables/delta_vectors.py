@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from petastorm_repeat._sources.parquet.access import Store
-from petastorm_repeat._sources.parquet.file_bytes import in_words, unreachable
+from petastorm_repeat._sources.stores.access import Store
+from petastorm_repeat._sources.stores.file_bytes import in_words, unreachable
 from petastorm_repeat._sources.tables.libraries import DELTA, imported_for
 from petastorm_repeat._sources.tables.snapshot import VACUUMED
 from petastorm_repeat.errors import DataReadError

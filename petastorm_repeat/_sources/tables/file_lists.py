@@ -13,17 +13,17 @@ from typing import Any
 
 import pyarrow.fs as pafs
 
-from petastorm_repeat._sources.parquet import Listing
-from petastorm_repeat._sources.parquet.access import Store
-from petastorm_repeat._sources.parquet.file_bytes import in_words
-from petastorm_repeat._sources.parquet.fsspec_stores import is_hidden_folder, relative_to
-from petastorm_repeat._sources.parquet.retries import in_parallel
-from petastorm_repeat._sources.parquet.table_formats import (
+from petastorm_repeat._sources.layouts.table_formats import (
     HOW_TO_READ,
     above_partitions,
     iceberg_metadata_beside,
 )
-from petastorm_repeat._sources.parquet.urls import parse_url
+from petastorm_repeat._sources.parquet import Listing
+from petastorm_repeat._sources.stores.access import Store
+from petastorm_repeat._sources.stores.file_bytes import in_words
+from petastorm_repeat._sources.stores.fsspec_stores import is_hidden_folder, relative_to
+from petastorm_repeat._sources.stores.retries import in_parallel
+from petastorm_repeat._sources.stores.urls import parse_url
 from petastorm_repeat._sources.tables.libraries import DELTA, ICEBERG, module_for
 from petastorm_repeat._sources.tables.snapshot import Snapshot
 

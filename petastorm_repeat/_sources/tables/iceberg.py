@@ -20,10 +20,10 @@ from pyiceberg.schema import Schema, sanitize_column_names
 from pyiceberg.table import DataScan, FileScanTask, Table
 from pyiceberg.transforms import IdentityTransform
 
-from petastorm_repeat._sources.parquet.access import Store
-from petastorm_repeat._sources.parquet.file_bytes import in_words
-from petastorm_repeat._sources.parquet.retries import in_parallel, refuses_keys
-from petastorm_repeat._sources.parquet.urls import StorageOptions, renewal, resolve
+from petastorm_repeat._sources.stores.access import Store
+from petastorm_repeat._sources.stores.file_bytes import in_words
+from petastorm_repeat._sources.stores.retries import in_parallel, refuses_keys
+from petastorm_repeat._sources.stores.urls import StorageOptions, renewal, resolve
 from petastorm_repeat._sources.tables.columns import FIELD_ID, Column, delivered_field, inner_fields
 from petastorm_repeat._sources.tables.iceberg_stores import LatestIO, located, scan_of_file
 from petastorm_repeat._sources.tables.narrowing import narrowed

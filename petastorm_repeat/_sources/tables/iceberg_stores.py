@@ -13,8 +13,8 @@ from pyiceberg.io.pyarrow import PyArrowFile, PyArrowFileIO
 from pyiceberg.serializers import FromInputFile
 from pyiceberg.table import DataScan
 
-from petastorm_repeat._sources.parquet.access import Store
-from petastorm_repeat._sources.parquet.urls import StorageOptions, as_arrow_filesystem, renewal, resolve
+from petastorm_repeat._sources.stores.access import Store
+from petastorm_repeat._sources.stores.urls import StorageOptions, as_arrow_filesystem, renewal, resolve
 
 
 class _OnStore(PyArrowFileIO):

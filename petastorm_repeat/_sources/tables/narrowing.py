@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from petastorm_repeat._sources.parquet import Filters
-from petastorm_repeat._sources.parquet.retries import in_parallel
+from petastorm_repeat._sources.stores.retries import in_parallel
 from petastorm_repeat._sources.tables.manifest import TableManifest
 from petastorm_repeat._sources.tables.snapshot import NONE_DELETED, Snapshot, TableFile
 

@@ -9,10 +9,10 @@ from dataclasses import replace
 from typing import Any, Protocol, TypeAlias
 
 from petastorm_repeat._checks import optional_whole_number
+from petastorm_repeat._sources.layouts.hugging_face import HubPart
 from petastorm_repeat._sources.parquet import Listing, list_dataset
-from petastorm_repeat._sources.parquet.access import Store
-from petastorm_repeat._sources.parquet.hugging_face import HubPart
-from petastorm_repeat._sources.parquet.urls import StorageOptions, renewal, resolve_all
+from petastorm_repeat._sources.stores.access import Store
+from petastorm_repeat._sources.stores.urls import StorageOptions, renewal, resolve_all
 from petastorm_repeat._sources.tables import manifest  # noqa: F401  It teaches load_manifest about snapshots.
 from petastorm_repeat._sources.tables.file_lists import has_delta_log, refuse_misread_files
 from petastorm_repeat._sources.tables.libraries import DELTA, ICEBERG, module_for

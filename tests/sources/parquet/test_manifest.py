@@ -15,8 +15,8 @@ import pytest
 
 from petastorm_repeat._petastorm.parquet_dataset import ParquetDataset
 from petastorm_repeat._sources.parquet import list_dataset, load_manifest
-from petastorm_repeat._sources.parquet.file_bytes import merge_ranges
-from petastorm_repeat._sources.parquet.retries import in_parallel_if_waiting
+from petastorm_repeat._sources.stores.file_bytes import merge_ranges
+from petastorm_repeat._sources.stores.retries import in_parallel_if_waiting
 from petastorm_repeat.errors import DataReadError
 from tests.support.datasets import write_ids
 from tests.support.stores import manifest_of, table_of, write

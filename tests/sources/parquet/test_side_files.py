@@ -9,7 +9,7 @@ import pytest
 
 from petastorm_repeat import make_batch_reader, write_dataset
 from petastorm_repeat._sources.parquet import list_dataset
-from petastorm_repeat._sources.parquet.access import Store
+from petastorm_repeat._sources.stores.access import Store
 from petastorm_repeat.errors import DataReadError
 from petastorm_repeat.unischema import Unischema, UnischemaField
 from tests.support.datasets import ids_of

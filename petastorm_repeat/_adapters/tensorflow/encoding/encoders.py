@@ -10,15 +10,15 @@ import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 
-from petastorm_repeat._columns.block import CellError
-from petastorm_repeat._columns.buffers import byte_parts, is_bytes, is_text, offsets_of
-from petastorm_repeat._columns.casts import UnfitValue, nanoseconds
-from petastorm_repeat._columns.cells import arrow_cells
-from petastorm_repeat._columns.conform import conform_scalars
-from petastorm_repeat._columns.dense import flat_numbers
-from petastorm_repeat._columns.fields import NUMBER_KINDS, TIME_KINDS
-from petastorm_repeat._columns.flat import Flat
-from petastorm_repeat._columns.leaves import Leaf
+from petastorm_repeat._columns.blocks.block import CellError
+from petastorm_repeat._columns.blocks.buffers import byte_parts, is_bytes, is_text, offsets_of
+from petastorm_repeat._columns.conversion.cells import arrow_cells
+from petastorm_repeat._columns.conversion.conform import conform_scalars
+from petastorm_repeat._columns.conversion.flattening import Flat
+from petastorm_repeat._columns.conversion.numbers import flat_numbers
+from petastorm_repeat._columns.types.casts import UnfitValue, nanoseconds
+from petastorm_repeat._columns.types.fields import NUMBER_KINDS, TIME_KINDS
+from petastorm_repeat._columns.types.leaves import Leaf
 
 # As in Petastorm: few of TensorFlow's kernels take these unsigned types.
 _WIDENED: dict[np.dtype, np.dtype] = {

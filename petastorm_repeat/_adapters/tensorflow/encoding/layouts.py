@@ -12,12 +12,12 @@ import numpy as np
 import tensorflow as tf
 
 from petastorm_repeat._adapters.tensorflow.encoding.encoders import Numbers, Text
-from petastorm_repeat._columns.block import Column
-from petastorm_repeat._columns.buffers import aligned, offsets_of
-from petastorm_repeat._columns.dense import dense_numbers
-from petastorm_repeat._columns.flat import flatten
-from petastorm_repeat._columns.leaves import Leaf
-from petastorm_repeat._columns.padding import pad_batches, varying_axes
+from petastorm_repeat._columns.blocks.block import Column
+from petastorm_repeat._columns.blocks.buffers import aligned, offsets_of
+from petastorm_repeat._columns.conversion.flattening import flatten
+from petastorm_repeat._columns.conversion.numbers import dense_numbers
+from petastorm_repeat._columns.conversion.padding import pad_batches, varying_axes
+from petastorm_repeat._columns.types.leaves import Leaf
 
 
 class Layout:

@@ -19,12 +19,12 @@ from petastorm_repeat._adapters.tensorflow.encoding.layouts import (
     Ragged,
     Varying,
 )
-from petastorm_repeat._columns.block import Block, contiguous
-from petastorm_repeat._columns.casts import UnfitValue
-from petastorm_repeat._columns.fields import split_lists
-from petastorm_repeat._columns.leaves import Leaf, leaves_of
-from petastorm_repeat._columns.normalize import normalized_type
-from petastorm_repeat._columns.padding import varying_axes
+from petastorm_repeat._columns.blocks.block import Block, contiguous
+from petastorm_repeat._columns.conversion.padding import varying_axes
+from petastorm_repeat._columns.types.casts import UnfitValue
+from petastorm_repeat._columns.types.fields import split_lists
+from petastorm_repeat._columns.types.leaves import Leaf, leaves_of
+from petastorm_repeat._columns.types.normalize import normalized_type
 from petastorm_repeat._operators.batch import Batch
 from petastorm_repeat._schema.unischema import UnischemaField
 

@@ -1,0 +1,1 @@
+"""Rows held as columns, and how they are cut, joined and moved."""

@@ -1,0 +1,1 @@
+"""Columns as rows, batches and frames, and back."""

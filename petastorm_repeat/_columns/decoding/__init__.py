@@ -1,0 +1,1 @@
+"""From the bytes that a codec stores to arrays and images."""

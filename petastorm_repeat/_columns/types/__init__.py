@@ -1,0 +1,1 @@
+"""From the types that files store to the fields that a reader delivers."""

@@ -1,0 +1,1 @@
+"""Which files a location stands for: listings, partitions, splits and side files."""
