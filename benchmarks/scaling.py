@@ -95,9 +95,9 @@ def bucketing(settings):
 
 
 def planning(settings):
+    from petastorm_repeat._order.addresses import Units
     from petastorm_repeat._order.options import Shard, Shuffle
     from petastorm_repeat._order.order import Order
-    from petastorm_repeat._order.shards import Units
     from petastorm_repeat._order.state import State
 
     rows = np.random.default_rng(0).integers(5_000, 15_001, settings.rows(1_000_000))

@@ -6,7 +6,7 @@ import ctypes
 import multiprocessing
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
@@ -14,7 +14,7 @@ import numpy as np
 from petastorm_repeat._cpython import is_starting_a_process
 
 # In the order in which rows usually meet them.
-Step = Literal["read", "mix", "shuffle", "decode", "transform", "ngram", "convert"]
+Step = Literal["read", "spill", "mix", "shuffle", "decode", "transform", "ngram", "convert"]
 STEPS: tuple[Step, ...] = get_args(Step)
 # Each of a DataLoader's worker processes adds to a slot of its own, so that no lock is shared.
 _SLOTS = 65
@@ -62,6 +62,17 @@ class Timing:
         """Notes a block's size, and returns it."""
         self._rows, self._bytes = rows.num_rows, rows.nbytes
         return rows
+
+
+def timed_alike() -> Callable[[Callable[[], Any]], Any]:
+    """A function that runs a job, in any thread, as a part of the step that is being timed here."""
+    outer = getattr(_running, "timing", None) or Timing(None)
+
+    def run(job: Callable[[], Any]) -> Any:
+        with Timing(outer.step, outer.meter):
+            return job()
+
+    return run
 
 
 def timed(items: Iterator[Any], step: Step | None, meter: Meter | None = None) -> Iterator[Any]:

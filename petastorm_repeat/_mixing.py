@@ -6,17 +6,18 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from petastorm_repeat._columns import decoded_row_bytes
 from petastorm_repeat._formats.fingerprints import MixtureDescription
+from petastorm_repeat._opening import counted_pipeline
 from petastorm_repeat._operators.decode import Decode
-from petastorm_repeat._order.mixture import MixtureOrder, apportioned
+from petastorm_repeat._order.maps.mixture import Mixture, apportioned
 from petastorm_repeat._order.options import Shuffle
+from petastorm_repeat._order.order import Order
 from petastorm_repeat._runtime.mixture import Ingredient, MixtureSource
 from petastorm_repeat._runtime.pipeline import Output, Pipeline
 from petastorm_repeat._runtime.pool import Pool
 from petastorm_repeat._runtime.runtime import Runtime
 
-# Both are part of a seed's order.
+# These are part of a seed's order, with bucket_by in make_parquet_dataset.
 _WINDOW_BYTES = 32 << 20
 _MOST_UNSIZED_ROWS = 1 << 16
 _LEAST_ROUNDS = 8
@@ -29,6 +30,9 @@ _SHARED: dict[str, Callable[[Pipeline], Any]] = {
     "batch_size": lambda each: each.batch and each.batch.size,
     "drop_final_batch": lambda each: bool(each.operators),
     "use of 'pad' for on_bad_row": lambda each: each.output.padding_field is not None,
+    "steps of an NGram": lambda each: (
+        each.output.ngram and (min(each.output.ngram.fields), each.output.ngram.length)
+    ),
     "fields": lambda each: {
         (field.name, getattr(field.numpy_dtype, "__name__", ""), field.shape) for field in each.output.fields
     },
@@ -42,7 +46,7 @@ def open_mixture(
     _check_agreement(pipelines)
     first, sizes = (
         next(iter(pipelines.values())),
-        [each.source.units.total_rows for each in pipelines.values()],
+        [each.order.units.total_rows for each in pipelines.values()],
     )
     if empty := [
         name for name, size, weight in zip(pipelines, sizes, weights, strict=True) if weight and not size
@@ -60,19 +64,26 @@ def open_mixture(
         )
     output = _output([each.output for each in pipelines.values()])
     is_stored = all(type(op) is Decode for each in pipelines.values() for op in _operators(each))
+    limit = max(each.memory_limit for each in pipelines.values())
     ingredients = [
-        Ingredient(pipelines[name], each.pool, each.clock.given_seed) for name, each in runtimes.items()
+        Ingredient(_sharing(pipelines[name], limit, len(pipelines)), each.pool)
+        for name, each in runtimes.items()
     ]
-    source = MixtureSource(ingredients, rows, shard.virtual, set(output.arrow_types) if is_stored else ())
+    source = MixtureSource(ingredients, rows, set(output.arrow_types) if is_stored else ())
     counts = apportioned(rows, weights)
     window_rows = max(min(map(_rows_at_once, pipelines.values())), _LEAST_ROUNDS * shard.virtual)
-    order = MixtureOrder(source.units, Shuffle(), shard, counts=counts, window_rows=window_rows)
-    pipeline = Pipeline(source, output, order, first.passes, operators=first.operators, batch=first.batch)
+    seeds, parents = (
+        tuple(each.clock.given_seed for each in runtimes.values()),
+        tuple(each.pipeline.order for each in ingredients),
+    )
+    order = Order(
+        source.units, Shuffle(), shard, mixture=Mixture(parents, seeds, counts, shard.virtual, window_rows)
+    )
+    pipeline = Pipeline(
+        source, output, order, first.passes, operators=first.operators, batch=first.batch, memory_limit=limit
+    )
     describe = MixtureDescription(
-        {name: each.describe for name, each in runtimes.items()},
-        [each.clock.given_seed for each in runtimes.values()],
-        counts,
-        shard.virtual,
+        {name: each.describe for name, each in runtimes.items()}, seeds, counts, shard.virtual
     )
     pools = [each.pool for each in runtimes.values()]
     kind = "dummy" if all(pool.kind == "dummy" for pool in pools) else "thread"
@@ -84,7 +95,6 @@ def _operators(pipeline: Pipeline) -> tuple[Any, ...]:
 
 
 def _counted(name: str, runtime: Runtime) -> Pipeline:
-    """With its selected rows counted, and its transform held to their number."""
     runtime.check_running()
     pipeline, shard = runtime.pipeline, runtime.pipeline.order.shard
     unfit = {
@@ -92,15 +102,21 @@ def _counted(name: str, runtime: Runtime) -> Pipeline:
         "has reshard_each_epoch; leave that out": shard.each_epoch,
         "has no batch_size; pass one, since weights count rows": pipeline.keeps_source_batches,
         "has a loaded state; load the mixture's state into the mixture": runtime.clock.loaded is not None,
-        "has an unknown length; pass on_bad_row='pad', or give its NGram span_row_groups=True": not all(
+        "has an unknown length; pass on_bad_row='pad'": not all(
             operator.may_be_counted for operator in pipeline.before_mixing
         ),
     }
     for problem in filter(unfit.get, unfit):
         raise ValueError(f"The reader {name!r} cannot be mixed: it {problem}.")
-    source = pipeline.source.counted()
+    return counted_pipeline(runtime)
+
+
+def _sharing(source: Pipeline, limit: int, sources: int) -> Pipeline:
+    """Each source has a window open at all times, so many sources have small ones."""
+    order = source.order
+    most = limit / 16 / sources / source.finished_bytes_per_row / max(order.shard.virtual, 1)
     return replace(
-        pipeline, source=source, order=replace(pipeline.order, units=source.units), is_counted=True
+        source, order=replace(order, rounds=max(min(order.rounds, int(most)), 1)), memory_limit=limit
     )
 
 
@@ -135,13 +151,9 @@ def _output(outputs: Sequence[Output]) -> Output:
 
 def _rows_at_once(pipeline: Pipeline) -> int:
     """A mixture's window holds finished rows, so it is small where their size is not known."""
-    stored = pipeline.source.bytes_per_row
-    decoded = sum(
-        decoded_row_bytes(field, stored) for field in pipeline.output.fields if field.codec and field.shape
-    )
     return min(
         [
-            int(_WINDOW_BYTES / max(stored, decoded)),
+            int(_WINDOW_BYTES / pipeline.finished_bytes_per_row),
             *(min(op.max_rows, _MOST_UNSIZED_ROWS) for op in _operators(pipeline) if not op.knows_row_bytes),
         ]
     )

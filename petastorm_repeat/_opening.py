@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,19 +15,12 @@ from petastorm_repeat._operators.base import BlockOperator
 from petastorm_repeat._operators.batch import Batch
 from petastorm_repeat._operators.decode import Decode
 from petastorm_repeat._operators.drop_short_batch import DropShortBatch
-from petastorm_repeat._operators.fields import (
-    PADDING_FIELD,
-    Fields,
-    filled_schema,
-    plan_fields,
-    series_fields,
-)
+from petastorm_repeat._operators.fields import PADDING_FIELD, Fields, filled_schema, plan_fields
 from petastorm_repeat._operators.filter import Filter
 from petastorm_repeat._operators.ngram.definition import within_row_groups
 from petastorm_repeat._operators.ngram.operator import FormNGrams
 from petastorm_repeat._operators.transform import BatchTransform, Retype, RowTransform
-from petastorm_repeat._options import Bytes, ReaderOptions
-from petastorm_repeat._order.global_order import GlobalOrder
+from petastorm_repeat._options import DEFAULT_MEMORY_LIMIT, Bytes, ReaderOptions
 from petastorm_repeat._order.options import Shard, Shuffle
 from petastorm_repeat._order.order import Order
 from petastorm_repeat._petastorm.petastorm_reader import (
@@ -38,17 +31,20 @@ from petastorm_repeat._petastorm.petastorm_reader import (
 )
 from petastorm_repeat._runtime.bad_rows import Forgiving
 from petastorm_repeat._runtime.pipeline import Output, Pipeline
-from petastorm_repeat._runtime.pool import Pool, usable_cores
+from petastorm_repeat._runtime.pool import Pool, cores_of_this_rank, usable_cores
 from petastorm_repeat._runtime.runtime import Runtime
-from petastorm_repeat._sources.base import Source
+from petastorm_repeat._samples.windows import Windows
 from petastorm_repeat._sources.cache.base import CacheBase, NullCache
 from petastorm_repeat._sources.foreign import ForeignSource, Passes
 from petastorm_repeat._sources.layouts.hugging_face import class_names
-from petastorm_repeat._sources.ngrams import NGramSource
 from petastorm_repeat._sources.parquet.manifest import Manifest
 from petastorm_repeat._sources.parquet.selection import Selection
 from petastorm_repeat._sources.parquet.source import ParquetSource
 from petastorm_repeat.errors import NoDataAvailableError
+
+# A window has many rounds of its virtual shards, or its spans would be too short to read well.
+_MOST_ROUNDS, _ROUNDS_BYTES = 4096, 32 << 20
+_WAITING_THREADS = 10
 
 
 def open_parquet(selection: Selection, options: ReaderOptions, cache: CacheBase) -> Runtime:
@@ -59,56 +55,80 @@ def open_parquet(selection: Selection, options: ReaderOptions, cache: CacheBase)
     row_filter = (
         None if options.predicate is None else Filter(options.predicate, fields.known, options.batched)
     )
-    rows, ngram = _row_operator(fields, options), fields.ngram
-    operator: BlockOperator = rows if ngram is None or ngram.follows_series else FormNGrams(rows)
+    rows = _row_operator(fields, options)
+    operator: BlockOperator = FormNGrams(rows)
     pool = Pool(options.pool_type, _threads(options, listing.is_local), (operator, rows, row_filter))
-    kept = None if isinstance(cache, NullCache) else cache
-    source_of = partial(
-        ParquetSource, selection, row_filter=row_filter, options=options, workers=pool, cache=kept
+    source = ParquetSource(
+        selection, fields, row_filter, options, pool, None if isinstance(cache, NullCache) else cache
     )
-    operators: tuple[BlockOperator, ...] = (operator,)
     try:
-        source: Source = source_of(fields)
-        if ngram is not None:
-            files, keys, series = selection.manifest.group_file, series_fields(fields), None
-            may_run_on = ngram.length > 1 and not np.diff(files[source.units.rows > 0]).all()
-            if ngram.follows_series or (ngram.span_row_groups is None and may_run_on):
-                series = NGramSource(source, source_of(keys), keys, files, rows, pool)
-            runs_on = series is not None and series.spans_units
-            if ngram.span_row_groups is None and not runs_on:
-                options = replace(options, ngram=within_row_groups(options.ngram))
-            if series is not None and (runs_on or ngram.follows_series):
-                source, operators = series, ()
-        elif options.on_bad_row != "raise":
-            operators = (
-                Forgiving(operator, source, pads=options.on_bad_row == "pad", most=options.max_bad_rows),
-            )
-        _check_has_rows(source.units.total_rows, options)
+        source, samples, options = _sampled(source, rows, options, pool)
+        units = (samples or source).units
+        _check_has_rows(units.total_rows, options)
     except BaseException:
         pool.stop()
         raise
-    if isinstance(options.shuffle.buffer_size, Bytes):
-        size = max(int(options.shuffle.buffer_size / source.bytes_per_row), 2)
-        options = replace(options, shuffle=replace(options.shuffle, buffer_size=size))
-    after_mixing = tuple(each for each in operators if each.keeps_length)
+    if fields.ngram is None or samples is not None:
+        operator = rows
+    if options.on_bad_row != "raise":
+        operator = Forgiving(operator, source, pads=options.on_bad_row == "pad", most=options.max_bad_rows)
+    # Rows stay encoded while they are shuffled, unless the operator must see them as they are stored.
+    comes_last = operator.keeps_length and samples is None
+    drops = options.drop_final_batch and options.batch_size
     pipeline = Pipeline(
         source,
-        _output(fields, bool(after_mixing), arrow_schema, options),
-        _order(source, options),
+        _output(fields, comes_last, arrow_schema, options),
+        Order(units, options.shuffle, options.shard),
         options.num_epochs,
-        # Rows stay encoded while they are mixed, unless the operator must see them as they are stored.
-        before_mixing=() if after_mixing else operators,
-        operators=(DropShortBatch(options.batch_size),)
-        if options.drop_final_batch and options.batch_size
-        else (),
+        before_mixing=() if comes_last else (operator,),
+        samples=samples,
+        operators=(DropShortBatch(drops),) if drops else (),
         batch=Batch(options.batch_size) if options.batched else None,
-        after_mixing=after_mixing,
-        is_counted=options.shard.is_counted,
+        after_mixing=(operator,) if comes_last else (),
+        is_counted=options.shard.needs_lengths or samples is not None,
+        memory_limit=options.memory_limit,
     )
+    pipeline, options = _ordered(pipeline, options)
     describe = OrderDescription(
-        source.fingerprint, source.units, options, listing.describe_table(fields.stored_names)
+        source.fingerprint, units, options, listing.describe_table(fields.stored_names)
     )
     return Runtime(pipeline, pool, options.seed, describe, options.results_queue_size)
+
+
+def reordered_runtime(runtime: Runtime, seed: int | None, virtual: int, buffer_size: int) -> Runtime:
+    """The same rows and workers, with the shards and the shuffle that were chosen once the data was known."""
+    described = runtime.describe
+    assert isinstance(described, OrderDescription)
+    shuffle, shard = described.options.shuffle, described.options.shard
+    changes = {"shuffle": replace(shuffle, buffer_size=buffer_size), "shard": replace(shard, virtual=virtual)}
+    pipeline, options = _ordered(runtime.pipeline, replace(described.options, **changes))  # type: ignore[arg-type]
+    return Runtime(pipeline, runtime.pool, seed, described.under(options), runtime.max_queued_chunks)
+
+
+def counted_pipeline(runtime: Runtime) -> Pipeline:
+    """With its selected rows or its windows counted, and its transform held to their number."""
+    pipeline = runtime.pipeline
+    assert isinstance(pipeline.source, ParquetSource)
+    source, samples, operators = pipeline.source.counted(), pipeline.samples, pipeline.before_mixing
+    if operators and isinstance(form := operators[0], FormNGrams):
+        samples, operators = Windows(source, form.rows, runtime.pool), (form.rows,)
+    order = replace(pipeline.order, units=(samples or source).units)
+    return replace(
+        pipeline, source=source, samples=samples, before_mixing=operators, order=order, is_counted=True
+    )
+
+
+def with_larger_windows(pipeline: Pipeline) -> Pipeline:
+    """For a consumer whose order does not depend on where windows end, unless a transform sees that."""
+    order = pipeline.order
+    if pipeline.before_mixing or order.mixture is not None:
+        return pipeline
+    if order.streams == 1 and not order.shuffle.joins_groups:  # Whole row groups can be read side by side.
+        return replace(pipeline, order=replace(order, rounds=int(order.units.piece_rows.max(initial=1))))
+    rows = min(_ROUNDS_BYTES, pipeline.memory_limit // 64) / pipeline.bytes_per_row
+    return replace(
+        pipeline, order=replace(order, rounds=math.ceil(min(rows, 32 * _MOST_ROUNDS) / order.shard.virtual))
+    )
 
 
 def open_foreign(
@@ -145,10 +165,38 @@ def fit_to_state(reader: Any, state: Any) -> None:
         reader._fit_to(state)  # noqa: SLF001
 
 
-def _order(source: Source, options: ReaderOptions) -> Order:
-    if options.shard.virtual:
-        return GlobalOrder(source.units, options.shuffle, options.shard, bytes_per_row=source.bytes_per_row)
-    return Order(source.units, options.shuffle, options.shard)
+def _sampled(
+    source: ParquetSource, rows: Decode, options: ReaderOptions, pool: Pool
+) -> tuple[ParquetSource, Windows | None, ReaderOptions]:
+    """An NGram's windows are samples, unless each row group can simply be cut up as it is read."""
+    if (ngram := rows.fields.ngram) is None:
+        return source.counted() if options.shard.needs_lengths else source, None, options
+    is_needed = ngram.follows_series or options.shard.needs_lengths or options.on_bad_row == "pad"
+    may_run_on = ngram.length > 1 and not np.diff(source.files[source.units.rows > 0]).all()
+    windows = None
+    if is_needed or (ngram.span_row_groups is None and may_run_on):
+        windows = Windows(counted := source.counted(), rows, pool)
+    runs_on = windows is not None and windows.spans_units
+    if ngram.span_row_groups is None and not runs_on:
+        options = replace(options, ngram=within_row_groups(options.ngram))
+    return (counted, windows, options) if is_needed or runs_on else (source, None, options)
+
+
+def _ordered(pipeline: Pipeline, options: ReaderOptions) -> tuple[Pipeline, ReaderOptions]:
+    """Sizes that are given in bytes become rows. Both sizes are part of a seed's order."""
+    is_finished = (
+        pipeline.before_mixing
+        and not options.batched
+        and (options.shard.virtual or options.transforms_batches)
+    )
+    row_bytes = pipeline.finished_bytes_per_row if is_finished else pipeline.bytes_per_row
+    if isinstance(nbytes := options.shuffle.buffer_size, Bytes):
+        size = max(int(nbytes * min(options.memory_limit / DEFAULT_MEMORY_LIMIT, 1) / row_bytes), 2)
+        options = replace(options, shuffle=replace(options.shuffle, buffer_size=size))
+    rounds = math.ceil(min(_ROUNDS_BYTES / row_bytes / max(options.shard.virtual, 1), _MOST_ROUNDS))
+    return replace(
+        pipeline, order=Order(pipeline.order.units, options.shuffle, options.shard, rounds=rounds)
+    ), options
 
 
 def _add_class_names(fields: Fields, manifest: Manifest, options: ReaderOptions) -> None:
@@ -160,14 +208,9 @@ def _add_class_names(fields: Fields, manifest: Manifest, options: ReaderOptions)
 
 def _row_operator(fields: Fields, options: ReaderOptions) -> Decode:
     spec, rows = options.transform_spec, Decode(fields)
-    if spec is not None and spec.func is not None and options.batched:
+    if options.transforms_batches:
         rows = BatchTransform(fields, spec, spec.func, options.ragged_fields)
     elif spec is not None and spec.func is not None:
-        if (batch_format := getattr(spec, "batch_format", "pandas")) != "pandas":
-            raise ValueError(
-                f"batch_format={batch_format!r} is for make_batch_reader, but this reader gives its "
-                "transform one row at a time. Use make_batch_reader, or leave batch_format out."
-            )
         rows = RowTransform(fields, spec, spec.func)
     elif spec is not None and spec.edit_fields:
         rows = Retype(fields, spec, ValueError if options.batched else TypeError)
@@ -175,9 +218,9 @@ def _row_operator(fields: Fields, options: ReaderOptions) -> Decode:
 
 
 def _output(
-    fields: Fields, mixes_stored_rows: bool, arrow_schema: pa.Schema, options: ReaderOptions
+    fields: Fields, shuffles_stored_rows: bool, arrow_schema: pa.Schema, options: ReaderOptions
 ) -> Output:
-    mixed = fields.selected if mixes_stored_rows else [f._replace(codec=None) for f in fields.delivered]
+    mixed = fields.selected if shuffles_stored_rows else [f._replace(codec=None) for f in fields.delivered]
     edited = {field[0] for field in getattr(options.transform_spec, "edit_fields", ())}
     edited.update(options.decode_images)
     types = {column.name: column.type for column in arrow_schema if column.name not in edited}
@@ -195,6 +238,8 @@ def _threads(options: ReaderOptions, is_local: bool) -> int:
     if options.pool_type == "dummy":
         return 1
     may_wait = not is_local or getattr(options.transform_spec, "func", None) is not None
+    if options.workers_count is None:
+        return max(cores_of_this_rank(), _WAITING_THREADS * may_wait)
     return options.workers_count if may_wait else min(options.workers_count, usable_cores())
 
 

@@ -17,6 +17,7 @@ OnBadRow = Literal["raise", "skip", "pad"]
 TimeUnit = Literal["ns", "us", "ms"]
 _MOST_VIRTUAL_SHARDS = 1 << 16
 DEFAULT_SHUFFLE_BYTES = 128 << 20  # Part of a seed's order.
+DEFAULT_MEMORY_LIMIT, _LEAST_MEMORY_LIMIT = 2 << 30, 1 << 20
 
 
 class Bytes(int):
@@ -49,7 +50,8 @@ class ReaderOptions:
     batch_size: int | None = None
     drop_final_batch: bool = False
     pool_type: PoolType = "thread"
-    workers_count: int = 10
+    workers_count: int | None = 10
+    memory_limit: int = DEFAULT_MEMORY_LIMIT
     results_queue_size: int = 50
 
     def __post_init__(self) -> None:
@@ -63,6 +65,12 @@ class ReaderOptions:
             ),
             "results_queue_size": whole_number("results_queue_size", self.results_queue_size, minimum=1),
             "max_bad_rows": whole_number("max_bad_rows", self.max_bad_rows, minimum=0),
+            "memory_limit": whole_number(
+                "memory_limit",
+                self.memory_limit,
+                minimum=_LEAST_MEMORY_LIMIT,
+                remedy="It counts bytes: 4 << 30 is 4 GiB.",
+            ),
             "decode_images": _image_sizes(self.decode_images),
             "max_image_pixels": whole_number("max_image_pixels", self.max_image_pixels, minimum=1),
         }
@@ -70,7 +78,7 @@ class ReaderOptions:
         one_of("reader_pool_type", self.pool_type, ("thread", "process", "dummy"))
         one_of("int96_unit", self.int96_unit, ("ns", "us", "ms"))
         if self.pool_type != "dummy":
-            checked["workers_count"] = whole_number(
+            checked["workers_count"] = optional_whole_number(
                 "workers_count",
                 self.workers_count,
                 minimum=1,
@@ -89,10 +97,9 @@ class ReaderOptions:
                 "seed=None. Pass the same seed to every worker."
             )
         unfit = {
-            "an NGram, which needs whole row groups": self.ngram is not None,
             "reshard_each_epoch, since every step draws on all virtual shards already": self.shard.each_epoch,
-            "shuffle_rows, since it reads a row group bit by bit; shuffle_buffer_size mixes rows": (
-                self.shuffle.rows and not self.shuffle.mixes_groups
+            "shuffle_rows, since it reads a row group bit by bit; shuffle_buffer_size shuffles rows": (
+                self.shuffle.rows and not self.shuffle.joins_groups
             ),
         }
         for what in filter(unfit.get, unfit):
@@ -101,6 +108,13 @@ class ReaderOptions:
     @property
     def has_padding(self) -> bool:
         return "pad" in (self.shard.remainder, self.on_bad_row)
+
+    @property
+    def transforms_batches(self) -> bool:
+        spec = self.transform_spec
+        return getattr(spec, "func", None) is not None and bool(
+            self.batched or getattr(spec, "batch_format", None)
+        )
 
     @property
     def has_filters(self) -> bool:
@@ -134,25 +148,15 @@ class ReaderOptions:
             )
         if self.ngram is not None and self.batched:
             raise ValueError("An NGram needs a row reader, but was given to a batch reader. Use make_reader.")
-        if self.on_bad_row == "skip" and self.shard.is_counted:
+        if self.on_bad_row == "skip" and self.shard.needs_lengths:
             raise ValueError(
                 "on_bad_row='skip' makes the length unknown, but make_parquet_loader, virtual_shards and a "
                 "shard_remainder of 'drop' or 'pad' need it. Use on_bad_row='pad'."
             )
-        if self.ngram is not None and self.on_bad_row != "raise":
+        if self.ngram is not None and self.on_bad_row == "skip":
             raise ValueError(
-                f"on_bad_row={self.on_bad_row!r} would change an NGram's windows. Leave bad rows out with a "
-                "predicate."
-            )
-        if (
-            self.ngram is not None
-            and self.shard.remainder != "keep"
-            and not (self.shard.remainder == "drop" and self.ngram.follows_series)
-        ):
-            raise ValueError(
-                f"shard_remainder={self.shard.remainder!r} needs known lengths on any data, and this NGram's "
-                "may be unknown. Use 'keep'. Or use 'drop', and give the NGram span_row_groups=True or "
-                "group_by."
+                "on_bad_row='skip' would change an NGram's windows. Use on_bad_row='pad', or leave bad rows "
+                "out with a predicate."
             )
 
 

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import numbers
 from collections.abc import Mapping
 from typing import Any
 
-from petastorm_repeat._checks import optional_whole_number
+from petastorm_repeat._checks import optional_whole_number, whole_number
 from petastorm_repeat._mixing import open_mixture
-from petastorm_repeat._opening import runtime_of
-from petastorm_repeat.reader import Reader
+from petastorm_repeat._opening import reordered_runtime, runtime_of
+from petastorm_repeat._options import Bytes
+from petastorm_repeat._runtime.memory import fitting_virtual_shards
+from petastorm_repeat.reader import Location, Reader, make_reader
 
 __all__ = ["Mixture", "mix"]
 
@@ -32,7 +35,7 @@ def mix(
 
     Args:
         readers: The sources, by name. Each keeps its own shuffle, selection and transform. Stopping the
-            mixture stops them.
+            mixture stops them. They share the largest of their memory limits.
         weights: Each source's share of the rows, by the same names. They need not add up to 1.
         rows_per_epoch: The length of an epoch, over all shards. None is that of the sources together.
         seed: Fixes the orders of those readers that have no seed. If it is None, one is drawn.
@@ -71,7 +74,7 @@ class Mixture(Reader):
         runtime = open_mixture(
             runtimes, list(self.weights.values()), rows, optional_whole_number("seed", seed)
         )
-        self.rows_per_epoch = runtime.pipeline.source.units.total_rows
+        self.rows_per_epoch = runtime.pipeline.order.units.total_rows
         self._attach(runtime)
 
     @property
@@ -96,6 +99,80 @@ class Mixture(Reader):
             reader.cleanup_cache()
 
 
+def _open_for_training(
+    url: Location | Mapping[str, Location],
+    weights: Mapping[str, float] | None,
+    rows_per_epoch: int | None,
+    *,
+    virtual_shards: int | None,
+    shuffle_buffer_size: int | Mapping[str, int],
+    table_version: Any = None,
+    **options: Any,
+) -> Reader:
+    """For the one-call functions: a location, or a mixture of several, with virtual shards that fit.
+
+    One `shuffle_buffer_size` is divided equally, so that a state loads under other weights.
+    """
+    _check_locations(url, weights, rows_per_epoch, table_version)
+    urls: Any = url if isinstance(url, Mapping) else {"": url}
+    versions = table_version if isinstance(table_version, Mapping) else dict.fromkeys(urls, table_version)
+    ranks, seed, sizes = options.get("shard_count") or 1, options.get("seed"), shuffle_buffer_size
+    if not isinstance(sizes, Mapping):
+        size = -(-whole_number("shuffle_buffer_size", sizes, minimum=0) // len(urls))
+        sizes = dict.fromkeys(urls, Bytes(size) if isinstance(sizes, Bytes) else size)
+    with contextlib.ExitStack() as opened:
+        readers = {}
+        for name, each in urls.items():
+            own: dict[str, Any] = {
+                "table_version": versions.get(name),
+                "shuffle_buffer_size": sizes.get(name, 0),
+            }
+            readers[name] = make_reader(each, virtual_shards=virtual_shards or ranks, **own, **options)
+            opened.callback(readers[name].stop)
+        runtimes: dict[str, Any] = {name: runtime_of(reader) for name, reader in readers.items()}
+        pipelines = [runtime.pipeline for runtime in runtimes.values()]
+        count = virtual_shards or fitting_virtual_shards(pipelines, ranks, pipelines[0].memory_limit)
+        for name, reader in readers.items():
+            # A mixture gives each of its sources a seed of its own.
+            runtime = reordered_runtime(
+                runtimes[name], seed if weights is None else None, count, sizes.get(name, 0)
+            )
+            reader._attach(runtime)  # noqa: SLF001
+        made = (
+            readers[""]
+            if weights is None
+            else mix(readers, weights, rows_per_epoch=rows_per_epoch, seed=seed)
+        )
+        opened.pop_all()
+    return made
+
+
+def _check_locations(url: Any, weights: Any, rows_per_epoch: Any, table_version: Any) -> None:
+    if not isinstance(url, Mapping):
+        if weights is not None or rows_per_epoch is not None:
+            raise ValueError(
+                "weights and rows_per_epoch need a dict of locations by name, such as {'web': 'data/web', "
+                f"'books': 'data/books'}}, but got {url!r:.200}."
+            )
+        return
+    if not 0 < len(url) <= _MOST_SOURCES or not all(isinstance(name, str) for name in url):
+        raise ValueError(
+            f"A dict of locations needs 1 to {_MOST_SOURCES} names of text, but got {url!r:.200}."
+        )
+    if readers := [name for name, each in url.items() if isinstance(each, Reader)]:
+        raise ValueError(
+            f"The dict must hold locations, but {readers} are readers. Pass mix(readers, weights)."
+        )
+    _check_weights(url, weights)
+    if table_version is not None and not (
+        isinstance(table_version, Mapping) and set(table_version) <= set(url)
+    ):
+        raise ValueError(
+            f"For several locations, table_version must be a dict with some of the names {list(url)}, but got "
+            f"{table_version!r:.200}."
+        )
+
+
 def _check(readers: Any, weights: Any) -> None:
     is_named = isinstance(readers, Mapping) and all(isinstance(name, str) for name in readers)
     if not is_named or not 0 < len(readers) <= _MOST_SOURCES or None in map(runtime_of, readers.values()):
@@ -103,6 +180,10 @@ def _check(readers: Any, weights: Any) -> None:
             f"readers must be a dict from 1 to {_MOST_SOURCES} names, which are text, to readers from "
             f"make_reader or make_batch_reader, but got {readers!r:.200}."
         )
+    _check_weights(readers, weights)
+
+
+def _check_weights(readers: Mapping[str, Any], weights: Any) -> None:
     if not isinstance(weights, Mapping) or set(weights) != set(readers):
         raise ValueError(f"weights must be a dict with the names {list(readers)}, but got {weights!r:.200}.")
     are_numbers = all(

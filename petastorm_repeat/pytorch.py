@@ -20,10 +20,9 @@ from petastorm_repeat._adapters.torch.dataset import ReaderDataset
 from petastorm_repeat._adapters.torch.in_memory import InMemBatchedDataLoader
 from petastorm_repeat._adapters.torch.loaders import BatchedDataLoader, DataLoader
 from petastorm_repeat._adapters.torch.parquet_loader import LoaderOptions, ParquetLoader, loader_of_mixture
-from petastorm_repeat._checks import one_of, warn_caller, whole_number
-from petastorm_repeat._options import DEFAULT_SHUFFLE_BYTES, Bytes, shard_options
-from petastorm_repeat.mixture import Mixture
-from petastorm_repeat.ngram import NGram
+from petastorm_repeat._checks import one_of, optional_whole_number, warn_caller, whole_number
+from petastorm_repeat._options import shard_options
+from petastorm_repeat.mixture import Mixture, _open_for_training
 from petastorm_repeat.reader import Location, SchemaFields, make_reader
 
 __all__ = [
@@ -53,7 +52,7 @@ _IN_PLACE_OF = {
 
 
 def make_parquet_loader(
-    url: Location | Mixture,
+    url: Location | Mapping[str, Location] | Mixture,
     batch_size: int,
     *,
     schema_fields: SchemaFields | None = None,
@@ -64,6 +63,8 @@ def make_parquet_loader(
     pin_memory: bool = False,
     pad_value: float | Mapping[str, float] | None = None,
     bucket_by: str | None = None,
+    weights: Mapping[str, float] | None = None,
+    rows_per_epoch: int | None = None,
     **reader_options: Any,
 ) -> ParquetLoader:
     """Shuffled batches of a Parquet or Petastorm dataset, as dicts of tensors, on one rank or many.
@@ -74,9 +75,11 @@ def make_parquet_loader(
 
     Args:
         url: A folder, a file, a glob or a list of them, as URLs or paths. Or a table, as for `make_reader`.
-            Or what `mix` returned, whose readers then choose the fields, the shuffle and the shard.
+            Or a dict of such locations by name, which are mixed by `weights`. Or what `mix` returned, whose
+            readers then choose the fields, the shuffle and the shard.
         batch_size: The rows in each batch of each rank.
-        schema_fields: The fields to read, as for `make_reader`, but no `NGram`. None reads all.
+        schema_fields: The fields to read, as for `make_reader`. None reads all. With an `NGram`, a batch is a
+            dict from each step to its fields.
         shuffle: False gives the order of storage, on a single rank.
         seed: Fixes the order of every epoch. It must be the same on all ranks.
         drop_last: Drops the end of each epoch, so that every batch is full. Otherwise every row comes once,
@@ -87,9 +90,12 @@ def make_parquet_loader(
         pad_value: Pads lists of numbers to each batch's longest. A dict gives each column its own value.
         bucket_by: A column of lists, arrays or text. Rows of like length in it share a batch. The steps
             then depend on the number of ranks.
-        **reader_options: Further arguments of `make_reader`, except `num_epochs`. `shuffle_buffer_size` is by
-            default as many rows as fill 128 MB, over all ranks. `virtual_shards` is 32 if the number of ranks
-            divides that.
+        weights: For a dict of locations, each one's share of the rows, as for `mix`.
+        rows_per_epoch: For a dict of locations, the length of an epoch over all ranks, as for `mix`.
+        **reader_options: Further arguments of `make_reader`, except `num_epochs`. They hold for all
+            locations. By default, `shuffle_buffer_size` is as many rows as fill 128 MB over all ranks, and
+            `virtual_shards` is 32. Both are lower where `memory_limit` needs that. `workers_count` is this
+            rank's share of the cores.
 
     Raises:
         TypeError: An argument is unknown.
@@ -107,8 +113,6 @@ def make_parquet_loader(
     one_of("shard_remainder", remainder, (None, "drop") if drop_last else (None, "keep", "pad", "drop"))
     if pin_memory and not torch.cuda.is_available():
         warn_caller("pin_memory=True has no effect, since there is no CUDA device.")
-    if isinstance(schema_fields, NGram):
-        raise ValueError("make_parquet_loader takes no NGram. Use DataLoader(make_reader(url, ngram), ...).")
     if collate_fn is not None and not callable(collate_fn):
         raise ValueError(f"collate_fn must be a function or None, but got {collate_fn!r}.")
     if reader_options.get("shuffle_buffer_size") and not shuffle:
@@ -125,23 +129,34 @@ def make_parquet_loader(
         bucket_by=bucket_by,
         place=None if ranks is None else (shard.index, shard.count),
         virtual_shards=shard.virtual or None,
+        shuffle_buffer_size=optional_whole_number(
+            "shuffle_buffer_size", reader_options.pop("shuffle_buffer_size", None), minimum=0
+        ),
         table_version=reader_options.pop("table_version", None),
         shard_remainder="drop" if drop_last else remainder,
         has_flag=not drop_last,
     )
     if isinstance(url, Mixture):
-        chosen = (schema_fields, remainder, seed, ranks, shard.virtual, options.table_version, reader_options)
-        if chosen != (None, None, 0, None, 0, None, {}):
+        unset = (
+            schema_fields,
+            remainder,
+            ranks,
+            options.shuffle_buffer_size,
+            options.table_version,
+            weights,
+            rows_per_epoch,
+        )
+        if seed != 0 or shard.virtual or reader_options or any(each is not None for each in unset):
             raise ValueError(
                 "A mixture is open already, so make_parquet_loader takes only the arguments that shape its "
                 "batches. Give the others to its readers."
             )
         return loader_of_mixture(url, options)
-    arguments = {
+    arguments: dict[str, Any] = {
         "schema_fields": schema_fields,
         "seed": seed,
         "shuffle_row_groups": shuffle,
-        "shuffle_buffer_size": Bytes(DEFAULT_SHUFFLE_BYTES) if shuffle else 0,
-        **reader_options,
+        "workers_count": None,
     }
-    return ParquetLoader(partial(make_reader, url, **arguments), options)
+    open_reader = partial(_open_for_training, url, weights, rows_per_epoch, **arguments | reader_options)
+    return ParquetLoader(open_reader, options)

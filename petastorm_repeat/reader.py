@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
+import inspect
 import os
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, Literal, TypeAlias
 
 import fsspec
@@ -22,6 +25,7 @@ from petastorm_repeat._operators.base import BadRow
 from petastorm_repeat._operators.ngram.definition import NGram, within_row_groups
 from petastorm_repeat._operators.predicates import PredicateBase
 from petastorm_repeat._options import (
+    DEFAULT_MEMORY_LIMIT,
     OnBadRow,
     PoolType,
     ReaderOptions,
@@ -73,12 +77,14 @@ Filters: TypeAlias = (
 ImageSizes: TypeAlias = Mapping[str, tuple[int, int] | None]
 FileSystem: TypeAlias = pyarrow.fs.FileSystem | fsspec.AbstractFileSystem
 
+_OF_ROW_READERS = {"batch_size": None, "drop_final_batch": False, "decode_codecs": True}
+
 
 def make_reader(
     dataset_url: Location,
     schema_fields: SchemaFields | None = None,
     reader_pool_type: PoolType = "thread",
-    workers_count: int = 10,
+    workers_count: int | None = 10,
     pyarrow_serialize: bool = False,
     results_queue_size: int = 50,
     seed: int | None = None,
@@ -121,6 +127,7 @@ def make_reader(
     max_image_pixels: int = MAX_IMAGE_PIXELS,
     on_bad_row: OnBadRow = "raise",
     max_bad_rows: int = 100,
+    memory_limit: int = DEFAULT_MEMORY_LIMIT,
 ) -> Reader:
     """Open a Petastorm dataset or plain Parquet for reading row by row, as decoded named tuples.
 
@@ -135,7 +142,8 @@ def make_reader(
         reader_pool_type: Where rows are decoded and your functions run. "process" uses up to one process
             for each core, which helps Python code that holds the GIL. "dummy" uses the calling thread, and
             reads nothing ahead.
-        workers_count: The most threads or processes that work at once. It never changes the order.
+        workers_count: The most threads or processes that work at once. It never changes the order. None
+            takes this rank's share of the machine's cores.
         pyarrow_serialize: Accepted for Petastorm's sake. It changes nothing.
         results_queue_size: The most chunks of rows that are read ahead. A limit in bytes applies too.
         seed: Fixes the order of every epoch. If it is None, one is drawn.
@@ -156,7 +164,8 @@ def make_reader(
         cache_row_size_estimate: The expected size of a row, in bytes.
         cache_extra_settings: Further arguments of `LocalDiskCache`.
         hdfs_driver: Accepted for Petastorm's sake. HDFS is always read through libhdfs.
-        transform_spec: A function that is applied to each row, and how it changes the schema.
+        transform_spec: A function that is applied to each row, and how it changes the schema. If it has a
+            `batch_format`, it gets many rows at a time.
         filters: Conditions such as `[("year", ">=", 2020)]`, which must all hold, or a list of such lists,
             of which one must hold, or a `pyarrow.compute.Expression`. Files and row groups that cannot
             match are not read.
@@ -165,7 +174,7 @@ def make_reader(
         zmq_copy_buffers: Accepted for Petastorm's sake. It changes nothing.
         filesystem: A pyarrow or fsspec file system to use in place of the one that the URL names.
         convert_early_to_numpy: Accepted for Petastorm's sake. It changes nothing.
-        shuffle_buffer_size: Mixes the rows of whole row groups: at least two groups, and at least this
+        shuffle_buffer_size: Shuffles the rows of whole row groups: at least two groups, and at least this
             many rows. 0 turns it off.
         file_shuffle_shift_ratio: Rotates each epoch's order of row groups by this fraction, from 0 to 1,
             so that replicas with one seed start apart.
@@ -196,6 +205,8 @@ def make_reader(
         on_bad_row: What becomes of a row that cannot be decoded or transformed. "skip" leaves it out, so the
             length is unknown. "pad" puts a row with `is_padding` true in its place. `bad_rows` lists them.
         max_bad_rows: How many different rows may be skipped or padded before it is an error.
+        memory_limit: The most bytes of rows and decoders that a loop over the reader holds. A
+            `shuffle_buffer_size` of more than a sixteenth of it comes on top. It never changes the order.
 
     Returns:
         A `Reader`. Use it in a `with` block, or call `stop()` when you are done.
@@ -205,50 +216,14 @@ def make_reader(
         OSError: The dataset cannot be found or read.
         NoDataAvailableError: There are fewer rows than shards.
     """
-    options = ReaderOptions(
-        batched=False,
-        schema_fields=None if isinstance(schema_fields, NGram) else schema_fields,
-        ngram=schema_fields if isinstance(schema_fields, NGram) else None,
-        num_epochs=num_epochs,
-        seed=chosen_seed(seed, shard_seed),
-        shuffle=shuffle_options(
-            shuffle_row_groups,
-            shuffle_rows,
-            shuffle_row_drop_partitions,
-            shuffle_buffer_size,
-            file_shuffle_shift_ratio,
-        ),
-        shard=shard_options(cur_shard, shard_count, shard_remainder, reshard_each_epoch, virtual_shards),
-        require_non_empty=require_non_empty,
-        predicate=predicate,
-        filters=filters,
-        rowgroup_selector=rowgroup_selector,
-        transform_spec=transform_spec,
-        row_id_field=row_id_field,
-        fill_nulls={} if fill_nulls is None else fill_nulls,
-        ragged_fields=_names(ragged_fields),
-        int96_unit=int96_unit,
-        decode_images={} if decode_images is None else decode_images,
-        max_image_pixels=max_image_pixels,
-        on_bad_row=on_bad_row,
-        max_bad_rows=max_bad_rows,
-        pool_type=reader_pool_type,
-        workers_count=workers_count,
-        results_queue_size=results_queue_size,
-    )
-    open_at = partial(open_dataset, dataset_url, filesystem, storage_options, split=split, subset=subset)
-    listing = _at_one_version(open_at, table_version, options)
-    cache = make_cache(
-        cache_type, cache_location, cache_size_limit, cache_row_size_estimate, cache_extra_settings
-    )
-    return _opened(listing, options, cache)
+    return _opened(dataset_url, {**locals(), **_OF_ROW_READERS}, batched=False)
 
 
 def make_batch_reader(
     dataset_url_or_urls: Location,
     schema_fields: SchemaFields | None = None,
     reader_pool_type: PoolType = "thread",
-    workers_count: int = 10,
+    workers_count: int | None = 10,
     results_queue_size: int = 50,
     seed: int | None = None,
     shuffle_rows: bool = False,
@@ -293,82 +268,29 @@ def make_batch_reader(
     max_image_pixels: int = MAX_IMAGE_PIXELS,
     on_bad_row: OnBadRow = "raise",
     max_bad_rows: int = 100,
+    memory_limit: int = DEFAULT_MEMORY_LIMIT,
 ) -> Reader:
     """Open Parquet for reading in batches, as named tuples of NumPy columns.
 
     Every pass delivers each selected row once, and no batch holds rows of two epochs. The seed, the epoch,
     the shard and the shuffle options fix the order; the pool, its size and the cache do not change it.
 
+    These arguments are as for `make_reader`: reader_pool_type, workers_count, results_queue_size, seed,
+    shuffle_rows, shuffle_row_groups, shuffle_row_drop_partitions, predicate, rowgroup_selector, num_epochs,
+    cur_shard, shard_count, shard_seed, cache_type, cache_location, cache_size_limit, cache_row_size_estimate,
+    cache_extra_settings, hdfs_driver, filters, storage_options, zmq_copy_buffers, filesystem,
+    convert_early_to_numpy, shuffle_buffer_size, file_shuffle_shift_ratio, row_id_field, fill_nulls,
+    shard_remainder, require_non_empty, reshard_each_epoch, virtual_shards, ragged_fields, int96_unit,
+    table_version, split, subset, decode_images, max_image_pixels, on_bad_row, max_bad_rows and memory_limit.
+
     Args:
         dataset_url_or_urls: A folder, a file, a glob or a list of them, as URLs or paths. Or a table: a
             Delta folder or `DeltaTable`, or an Iceberg `Table`, scan or metadata file.
         schema_fields: The fields to read: names, regular expressions or UnischemaFields. None reads all.
-        reader_pool_type: Where rows are decoded and your functions run. "process" uses up to one process
-            for each core, which helps Python code that holds the GIL. "dummy" uses the calling thread, and
-            reads nothing ahead.
-        workers_count: The most threads or processes that work at once. It never changes the order.
-        results_queue_size: The most chunks of rows that are read ahead. A limit in bytes applies too.
-        seed: Fixes the order of every epoch. If it is None, one is drawn.
-        shuffle_rows: Shuffles the rows inside each row group.
-        shuffle_row_groups: Shuffles the order of the row groups.
-        shuffle_row_drop_partitions: Cuts each row group into this many runs, which are shuffled like row
-            groups. Each group is then read that many times.
-        predicate: Keeps the rows that it accepts; see the `predicates` module.
-        rowgroup_selector: Keeps the row groups that a stored index names; see the `selectors` module.
-        num_epochs: How many passes one iteration makes. None is endless.
-        cur_shard: Which shard to read, from 0. Shards need no seed, and differ in length by at most a row
-            before a predicate is applied.
-        shard_count: Into how many shards the rows are divided.
-        shard_seed: An old name for `seed`.
-        cache_type: "local-disk" keeps row groups in a folder once they have been read.
-        cache_location: The cache's folder.
-        cache_size_limit: The most bytes that the cache holds.
-        cache_row_size_estimate: The expected size of a row, in bytes.
-        cache_extra_settings: Further arguments of `LocalDiskCache`.
-        hdfs_driver: Accepted for Petastorm's sake. HDFS is always read through libhdfs.
         transform_spec: A function that is applied to each row group, and how it changes the schema.
-        filters: Conditions such as `[("year", ">=", 2020)]`, which must all hold, or a list of such lists,
-            of which one must hold, or a `pyarrow.compute.Expression`. Files and row groups that cannot
-            match are not read.
-        storage_options: Settings of the store's client, such as its endpoint and keys. Or a function that
-            returns them, which is called again whenever the store refuses the keys, as when they expire.
-        zmq_copy_buffers: Accepted for Petastorm's sake. It changes nothing.
-        filesystem: A pyarrow or fsspec file system to use in place of the one that the URL names.
-        convert_early_to_numpy: Accepted for Petastorm's sake. It changes nothing.
-        shuffle_buffer_size: Mixes the rows of whole row groups: at least two groups, and at least this
-            many rows. 0 turns it off.
-        file_shuffle_shift_ratio: Rotates each epoch's order of row groups by this fraction, from 0 to 1,
-            so that replicas with one seed start apart.
-        row_id_field: Adds an int64 field of this name, with the row's position in the whole dataset. It
-            needs every file's footer, so under a filter on partitions it changes a seed's order.
-        fill_nulls: For each column named, the value that replaces its nulls, inside lists too. Predicates
-            still see the nulls.
-        shard_remainder: "drop" makes all shards equally long by leaving out a row of the longer ones,
-            another in each epoch. "pad" adds a row to the shorter ones, with the field `is_padding` true.
-        require_non_empty: Whether a shard with no rows is an error. An empty dataset that is not sharded
-            gives a warning.
-        reshard_each_epoch: Gives each shard other rows in each epoch. It needs a `seed`, and `set_epoch`
-            on every worker before each iteration.
-        virtual_shards: Cuts the rows into this many stretches of storage, and takes a row from each in turn.
-            The order is then the same on any `shard_count` that divides it, and one state resumes on all.
-            `shuffle_buffer_size` is the total over the stretches. Several workers need a `seed`.
         batch_size: The rows in each batch. None makes each row group a batch.
         drop_final_batch: Drops each epoch's last batch if it is short.
         decode_codecs: Decodes a Petastorm dataset's arrays and images. Without it they are stored bytes.
-        ragged_fields: List columns whose rows may differ in length inside a batch.
-        int96_unit: The unit of Spark's and Hive's int96 timestamps. "ns" holds only the years 1677 to 2262.
-            "us" and "ms" hold any year, and drop the finer digits. A table's own type overrules it.
-        table_version: The version of a Delta table, the snapshot id of an Iceberg table, or a datetime, which
-            is in UTC unless it has a zone. None opens the latest, or the one that a table object is at.
-        split: One split of a folder in Hugging Face's layout, such as "train", or "all" for every split. A
-            folder with several splits needs it.
-        subset: One configuration of such a folder, as its card names it. None reads the card's default.
-        decode_images: Columns of image files, as bytes or as Hugging Face stores them, each with a `(height,
-            width)` to resize to, or None. They come upright, as RGB `uint8`.
-        max_image_pixels: An image file that declares more pixels than this is a bad row, and is not decoded.
-        on_bad_row: What becomes of a row that cannot be decoded or transformed. "skip" leaves it out, so the
-            length is unknown. "pad" puts a row with `is_padding` true in its place. `bad_rows` lists them.
-        max_bad_rows: How many different rows may be skipped or padded before it is an error.
 
     Returns:
         A `Reader`. Use it in a `with` block, or call `stop()` when you are done.
@@ -378,48 +300,7 @@ def make_batch_reader(
         OSError: The dataset cannot be found or read.
         NoDataAvailableError: There are fewer rows than shards.
     """
-    options = ReaderOptions(
-        batched=True,
-        schema_fields=None if isinstance(schema_fields, NGram) else schema_fields,
-        ngram=schema_fields if isinstance(schema_fields, NGram) else None,
-        num_epochs=num_epochs,
-        seed=chosen_seed(seed, shard_seed),
-        shuffle=shuffle_options(
-            shuffle_row_groups,
-            shuffle_rows,
-            shuffle_row_drop_partitions,
-            shuffle_buffer_size,
-            file_shuffle_shift_ratio,
-        ),
-        shard=shard_options(cur_shard, shard_count, shard_remainder, reshard_each_epoch, virtual_shards),
-        require_non_empty=require_non_empty,
-        predicate=predicate,
-        filters=filters,
-        rowgroup_selector=rowgroup_selector,
-        transform_spec=transform_spec,
-        row_id_field=row_id_field,
-        fill_nulls={} if fill_nulls is None else fill_nulls,
-        ragged_fields=_names(ragged_fields),
-        int96_unit=int96_unit,
-        decode_images={} if decode_images is None else decode_images,
-        max_image_pixels=max_image_pixels,
-        on_bad_row=on_bad_row,
-        max_bad_rows=max_bad_rows,
-        batch_size=batch_size,
-        drop_final_batch=drop_final_batch,
-        decode_codecs=bool(decode_codecs),
-        pool_type=reader_pool_type,
-        workers_count=workers_count,
-        results_queue_size=results_queue_size,
-    )
-    open_at = partial(
-        open_dataset, dataset_url_or_urls, filesystem, storage_options, split=split, subset=subset
-    )
-    listing = _at_one_version(open_at, table_version, options)
-    cache = make_cache(
-        cache_type, cache_location, cache_size_limit, cache_row_size_estimate, cache_extra_settings
-    )
-    return _opened(listing, options, cache)
+    return _opened(dataset_url_or_urls, locals(), batched=True)
 
 
 def normalize_dataset_url_or_urls(dataset_url_or_urls: Location) -> str | list[Any]:
@@ -447,11 +328,7 @@ class Reader:
 
     These arguments are as for `make_batch_reader`: schema_fields, seed, shuffle_rows, shuffle_row_groups,
     shuffle_row_drop_partitions, predicate, rowgroup_selector, num_epochs, cur_shard, shard_count,
-    transform_spec, filters, shard_seed, convert_early_to_numpy, shuffle_buffer_size,
-    file_shuffle_shift_ratio, row_id_field, fill_nulls, shard_remainder, require_non_empty,
-    reshard_each_epoch, virtual_shards, ragged_fields, int96_unit, table_version, split, subset,
-    decode_images, max_image_pixels, on_bad_row, max_bad_rows and, for batches alone, batch_size,
-    drop_final_batch and decode_codecs.
+    transform_spec, filters, shard_seed and convert_early_to_numpy.
 
     Args:
         pyarrow_filesystem: The file system that holds the data.
@@ -460,6 +337,7 @@ class Reader:
         cache: Keeps row groups once they have been read.
         worker_class: Must be None.
         is_batched_reader: Whether elements are batches, as from `make_batch_reader`, or rows.
+        **options: The keyword-only arguments of `make_reader`, or for batches of `make_batch_reader`.
 
     Attributes:
         schema: The fields of each element, after any transform. Its `class_names` maps each column that
@@ -496,70 +374,30 @@ class Reader:
         filters: Filters | None = None,
         shard_seed: int | None = None,
         convert_early_to_numpy: bool = False,
-        *,
-        shuffle_buffer_size: int = 0,
-        file_shuffle_shift_ratio: float = 0.0,
-        row_id_field: str | None = None,
-        fill_nulls: Mapping[str, Any] | None = None,
-        shard_remainder: Remainder = "keep",
-        require_non_empty: bool = True,
-        reshard_each_epoch: bool = False,
-        virtual_shards: int | None = None,
-        batch_size: int | None = None,
-        drop_final_batch: bool = False,
-        decode_codecs: bool = False,
-        ragged_fields: Sequence[str] = (),
-        int96_unit: TimeUnit = "ns",
-        table_version: TableVersion | None = None,
-        split: str | None = None,
-        subset: str | None = None,
-        decode_images: ImageSizes | None = None,
-        max_image_pixels: int = MAX_IMAGE_PIXELS,
-        on_bad_row: OnBadRow = "raise",
-        max_bad_rows: int = 100,
+        **options: Any,
     ):
-        if not is_batched_reader and (batch_size is not None or drop_final_batch or decode_codecs):
+        given, make = dict(locals()), make_batch_reader if is_batched_reader else make_reader
+        defaults = {name: each.default for name, each in inspect.signature(make).parameters.items()}
+        if unknown := sorted(options.keys() - (make.__kwdefaults__ or {}).keys()):
             raise TypeError(
-                "batch_size, drop_final_batch and decode_codecs are unknown arguments of a row reader. "
-                "Pass is_batched_reader=True, or leave them out."
+                f"{unknown} are unknown arguments of a {'batch' if is_batched_reader else 'row'} reader. "
+                f"It takes the keyword-only arguments of {make.__name__}."
             )
-        reader_pool_type, workers_count = chosen_pool(reader_pool, worker_class)
-        options = ReaderOptions(
-            batched=bool(is_batched_reader),
-            schema_fields=None if isinstance(schema_fields, NGram) else schema_fields,
-            ngram=schema_fields if isinstance(schema_fields, NGram) else None,
-            num_epochs=num_epochs,
-            seed=chosen_seed(seed, shard_seed),
-            shuffle=shuffle_options(
-                shuffle_row_groups,
-                shuffle_rows,
-                shuffle_row_drop_partitions,
-                shuffle_buffer_size,
-                file_shuffle_shift_ratio,
-            ),
-            shard=shard_options(cur_shard, shard_count, shard_remainder, reshard_each_epoch, virtual_shards),
-            require_non_empty=require_non_empty,
-            predicate=predicate,
-            filters=filters,
-            rowgroup_selector=rowgroup_selector,
-            transform_spec=transform_spec,
-            row_id_field=row_id_field,
-            fill_nulls={} if fill_nulls is None else fill_nulls,
-            ragged_fields=_names(ragged_fields),
-            int96_unit=int96_unit,
-            decode_images={} if decode_images is None else decode_images,
-            max_image_pixels=max_image_pixels,
-            on_bad_row=on_bad_row,
-            max_bad_rows=max_bad_rows,
-            batch_size=batch_size,
-            drop_final_batch=drop_final_batch,
-            decode_codecs=not is_batched_reader or bool(decode_codecs),
-            pool_type=reader_pool_type,
-            workers_count=workers_count,
+        pool = dict(
+            zip(("reader_pool_type", "workers_count"), chosen_pool(reader_pool, worker_class), strict=True)
         )
-        open_at = partial(open_dataset, dataset_path, pyarrow_filesystem, split=split, subset=subset)
-        listing = _at_one_version(open_at, table_version, options)
-        self._open(listing, options, NullCache() if cache is None else cache)
+        arguments = {
+            **_OF_ROW_READERS,
+            **defaults,
+            **given,
+            **options,
+            **pool,
+            "filesystem": pyarrow_filesystem,
+        }
+        checked = _checked(arguments, batched=bool(is_batched_reader))
+        self._open(
+            _listed(dataset_path, arguments, checked), checked, NullCache() if cache is None else cache
+        )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -783,8 +621,63 @@ class _Epoch:
         yield from Cursor(runtime, pipeline, reader_converter(pipeline), start, is_counted=False)
 
 
-def _at_one_version(open_at: Callable[..., Listing], version: Any, options: ReaderOptions) -> Listing:
+def _opened(location: Location, arguments: Mapping[str, Any], *, batched: bool) -> Reader:
+    """`arguments` are those of `make_batch_reader`, by name."""
+    options, reader = _checked(arguments, batched=batched), Reader.__new__(Reader)
+    listing = _listed(location, arguments, options)
+    names = ("type", "location", "size_limit", "row_size_estimate", "extra_settings")
+    cache = make_cache(*(arguments[f"cache_{name}"] for name in names))
+    reader._open(listing, options, cache)  # noqa: SLF001  A second constructor.
+    return reader
+
+
+def _checked(arguments: Mapping[str, Any], *, batched: bool) -> ReaderOptions:
+    given, fields = SimpleNamespace(**arguments), arguments["schema_fields"]
+    as_given = {
+        each.name: arguments[each.name]
+        for each in dataclasses.fields(ReaderOptions)
+        if each.name in arguments
+    }
+    ragged = given.ragged_fields
+    worked_out = {
+        "batched": batched,
+        "schema_fields": None if isinstance(fields, NGram) else fields,
+        "ngram": fields if isinstance(fields, NGram) else None,
+        "seed": chosen_seed(given.seed, given.shard_seed),
+        "shuffle": shuffle_options(
+            given.shuffle_row_groups,
+            given.shuffle_rows,
+            given.shuffle_row_drop_partitions,
+            given.shuffle_buffer_size,
+            given.file_shuffle_shift_ratio,
+        ),
+        "shard": shard_options(
+            given.cur_shard,
+            given.shard_count,
+            given.shard_remainder,
+            given.reshard_each_epoch,
+            given.virtual_shards,
+        ),
+        "fill_nulls": {} if given.fill_nulls is None else given.fill_nulls,
+        "ragged_fields": (ragged,) if isinstance(ragged, str) else tuple(ragged or ()),
+        "decode_images": {} if given.decode_images is None else given.decode_images,
+        "decode_codecs": bool(given.decode_codecs),
+        "pool_type": given.reader_pool_type,
+    }
+    return ReaderOptions(**as_given | worked_out)
+
+
+def _listed(location: Location, arguments: Mapping[str, Any], options: ReaderOptions) -> Listing:
     """The ranks that share a table's rows read the version that the first of them has opened."""
+    given, version = SimpleNamespace(**arguments), arguments["table_version"]
+    open_at = partial(
+        open_dataset,
+        location,
+        given.filesystem,
+        given.storage_options,
+        split=given.split,
+        subset=given.subset,
+    )
     listing = open_at(table_version=version)
     if version is not None or listing.table_version is None:
         return listing
@@ -793,13 +686,3 @@ def _at_one_version(open_at: Callable[..., Listing], version: Any, options: Read
     # By its location too, since groups of ranks may read other tables.
     version = Agreement().first(f"version of {listing.root or listing.paths}", listing.table_version)
     return listing if version == listing.table_version else open_at(table_version=version)
-
-
-def _opened(listing: Listing, options: ReaderOptions, cache: CacheBase) -> Reader:
-    reader = Reader.__new__(Reader)
-    reader._open(listing, options, cache)  # noqa: SLF001  A second constructor.
-    return reader
-
-
-def _names(names: Sequence[str] | None) -> tuple[str, ...]:
-    return (names,) if isinstance(names, str) else tuple(names or ())

@@ -18,6 +18,7 @@ from petastorm_repeat._adapters.tensorflow.dataset.chain import Chain
 from petastorm_repeat._adapters.tensorflow.dataset.epoch_dataset import dataset_of
 from petastorm_repeat._adapters.tensorflow.dataset.graph import build
 from petastorm_repeat._adapters.tensorflow.tensors import QUEUE_SIZE_OP, next_tensors
+from petastorm_repeat._checks import whole_number
 from petastorm_repeat._opening import open_foreign, runtime_of
 from petastorm_repeat._operators.fields import ngram_schemas
 from petastorm_repeat._operators.ngram.definition import NGram, resolved
@@ -25,7 +26,7 @@ from petastorm_repeat._options import DEFAULT_SHUFFLE_BYTES, Bytes
 from petastorm_repeat._petastorm.petastorm_reader import Remade
 from petastorm_repeat._schema.unischema import Unischema
 from petastorm_repeat._sources.foreign import AnyReader
-from petastorm_repeat.mixture import Mixture
+from petastorm_repeat.mixture import Mixture, _open_for_training
 from petastorm_repeat.reader import Location, SchemaFields, make_reader
 
 __all__ = [
@@ -68,7 +69,7 @@ def make_petastorm_dataset(
 
 
 def make_parquet_dataset(
-    url: Location,
+    url: Location | Mapping[str, Location],
     batch_size: int,
     *,
     schema_fields: SchemaFields | None = None,
@@ -85,6 +86,8 @@ def make_parquet_dataset(
     bucket_by: str | None = None,
     batches_per_sort: int | None = None,
     vectorize: bool = False,
+    weights: Mapping[str, float] | None = None,
+    rows_per_epoch: int | None = None,
     **reader_options: Any,
 ) -> tf.data.Dataset:
     """Shuffled batches of a Parquet or Petastorm dataset, as dicts of columns or `(features, label)`.
@@ -94,6 +97,7 @@ def make_parquet_dataset(
 
     Args:
         url: A folder, a file, a glob or a list of them, as URLs or paths. Or a table, as for `make_reader`.
+            Or a dict of such locations by name, which are mixed by `weights`.
         batch_size: The rows in each batch.
         schema_fields: The fields to read, as for `make_reader`. None reads all.
         label: A column, which makes each element `(features, label)`. A list of columns gives a dict of
@@ -102,10 +106,11 @@ def make_parquet_dataset(
             faster, and so is `vectorize`.
         num_epochs: The passes in one iteration. None is endless, and makes the batch dimension static.
         shuffle: False gives the order in which the rows are stored.
-        shuffle_buffer_size: How many rows are mixed at once. By default as many as fill 128 MB, counting
+        shuffle_buffer_size: How many rows are shuffled at once. By default as many as fill 128 MB, counting
             all stored columns, so a smaller dataset is shuffled whole.
         shuffle_seed: The same seed gives the same batches. Each iteration of the dataset is a new epoch.
-        num_parallel_reads: The reader's `workers_count`. It never changes the order.
+        num_parallel_reads: The reader's `workers_count`, by default this worker's share of the cores. It
+            never changes the order.
         drop_final_batch: Drops the one short batch at the very end, and makes the batch dimension static.
         pad_value: Pads each batch to its own longest sample. A dict gives each column its own value.
         pad_at_start: Puts the padding before the values.
@@ -113,13 +118,18 @@ def make_parquet_dataset(
         batches_per_sort: Over how many batches `bucket_by` sorts, 50 by default. More pads less, but makes
             the same samples meet more often.
         vectorize: Runs `parser_fn` on whole batches, where that gives the same values.
+        weights: For a dict of locations, each one's share of the rows, as for `mix`.
+        rows_per_epoch: For a dict of locations, the length of an epoch over all workers, as for `mix`.
         **reader_options: Further arguments of `make_reader`, such as `filters` or `cur_shard`.
 
     Raises:
         ValueError: An argument is not valid, or `drop_final_batch` would drop every row.
     """
     if isinstance(url, Mixture):
-        raise TypeError("make_parquet_dataset opens a URL, but got a mixture. Use make_petastorm_dataset.")
+        raise TypeError(
+            "make_parquet_dataset opens locations, but got a mixture. Pass a dict of them with weights, or "
+            "use make_petastorm_dataset."
+        )
     for name in sorted(reader_options.keys() - inspect.signature(make_reader).parameters.keys()):
         raise TypeError(
             f"make_parquet_dataset has no argument {name!r}. It takes its own, and those of make_reader."
@@ -148,8 +158,17 @@ def make_parquet_dataset(
         if value is not None and chosen.setdefault(name, value) != value:
             raise ValueError(f"{name} was given twice, as {value!r} and {chosen[name]!r}. Pass it once.")
     is_sized_for_it = shuffle and shuffle_buffer_size is None
-    buffer_size = Bytes(DEFAULT_SHUFFLE_BYTES) if is_sized_for_it else shuffle_buffer_size or 0
-    reader = make_reader(url, schema_fields, num_epochs=num_epochs, shuffle_buffer_size=buffer_size, **chosen)
+    buffer_size = (
+        Bytes(DEFAULT_SHUFFLE_BYTES)
+        if is_sized_for_it
+        else whole_number("shuffle_buffer_size", shuffle_buffer_size or 0, minimum=0)
+    )
+    chosen = {"workers_count": None, **chosen, "num_epochs": num_epochs, "shuffle_buffer_size": buffer_size}
+    if isinstance(url, Mapping) or weights is not None or rows_per_epoch is not None:
+        chosen.setdefault("virtual_shards", None if shuffle else chosen.get("shard_count") or 1)
+        reader = _open_for_training(url, weights, rows_per_epoch, schema_fields=schema_fields, **chosen)
+    else:
+        reader = make_reader(url, schema_fields, **chosen)
     return batched_dataset(replace(_chain(reader), vectorizes=bool(vectorize)), batching)
 
 

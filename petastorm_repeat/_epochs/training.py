@@ -9,7 +9,7 @@ import numpy as np
 
 from petastorm_repeat._checks import optional_whole_number, whole_number
 from petastorm_repeat._epochs.views import Batches, Sample, Sampled, Samples, sample_count
-from petastorm_repeat._order.bucketing import bucketed_order
+from petastorm_repeat._order.maps.bucketing import bucketed_order
 from petastorm_repeat._order.randomness import Purpose, draw_seed, permutation
 
 Epoch = Sequence[Sequence[Any]]

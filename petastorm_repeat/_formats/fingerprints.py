@@ -8,7 +8,7 @@ from typing import Any
 
 from petastorm_repeat._formats.outlines import outline
 from petastorm_repeat._options import ReaderOptions
-from petastorm_repeat._order.shards import Units
+from petastorm_repeat._order.addresses import Units
 
 # The description of an order, as the given version of a format has it.
 Describe = Callable[[int], dict[str, Any]]
@@ -17,7 +17,7 @@ WEIGHTS = "rows of each source"  # A reader's state loads where these differ. A 
 
 class OrderDescription:
     def __init__(self, data: str, units: Units, options: ReaderOptions, table: Mapping[str, Any]):
-        self._data, self._units, self._options, self._table = data, units, options, table
+        self._data, self._units, self.options, self._table = data, units, options, table
         # Now, since the variables that a predicate captures may change later.
         self._by_version = {2: self._describe(2)}
 
@@ -26,9 +26,12 @@ class OrderDescription:
             self._by_version[version] = self._describe(version)
         return self._by_version[version]
 
+    def under(self, options: ReaderOptions) -> OrderDescription:
+        return OrderDescription(self._data, self._units, options, self._table)
+
     def _describe(self, version: int) -> dict[str, Any]:
-        units, options = self._units, self._options
-        shuffle, transform, ngram = options.shuffle, options.transform_spec, options.ngram
+        units, options = self._units, self.options
+        shuffle, ngram = options.shuffle, options.ngram
         described: dict[str, Any] = {
             "data": self._data,
             "selected rows": f"{units.total_rows}, {digest(units.rows.astype('<i8').tobytes())}",
@@ -43,7 +46,7 @@ class OrderDescription:
             "drop_final_batch": options.drop_final_batch and options.batch_size,
             "predicate": None if options.predicate is None else digest(outline(options.predicate, version)),
             "filters": digest(outline(options.filters, version)) if options.has_filters else None,
-            "transform_spec on batches": options.batched and getattr(transform, "func", None) is not None,
+            "transform_spec on batches": options.transforms_batches,
             "NGram": ngram and f"{ngram.length}, {ngram.delta_threshold}, {ngram.timestamp_overlap}",
         }
         if ngram and (ngram.follows_series or ngram.span_row_groups is None):

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from petastorm_repeat._checks import integer
 from petastorm_repeat._columns import Block, is_numeric, to_cells, to_dense
-from petastorm_repeat._formats.numbers import check_seal, integer, portable, sealed
+from petastorm_repeat._formats.numbers import check_seal, portable, sealed
 from petastorm_repeat._formats.reader_state import damage_explained
 from petastorm_repeat._schema.unischema import UnischemaField
 

@@ -10,7 +10,6 @@ from typing import Any
 from petastorm_repeat._formats.fingerprints import digest
 
 _EXACT_IN_A_DOUBLE = 1 << 53
-_MOST_DIGITS = 1234  # of 4096 bits
 
 
 def portable(value: Any) -> Any:
@@ -35,21 +34,3 @@ def check_seal(values: Mapping[str, Any], keys: Iterable[str]) -> None:
     """Keys that the user has added do not count."""
     if values.get("digest") != sealed({key: values[key] for key in keys})["digest"]:
         raise ValueError("its digest does not match its contents")
-
-
-def integer(value: Any, least: int | None = 0, most: int | None = None) -> int:
-    is_text = (
-        isinstance(value, str) and len(value) <= _MOST_DIGITS + 1 and value.removeprefix("-").isdecimal()
-    )
-    if not is_text and type(value) is not int:
-        raise ValueError(f"{value!r:.50} is not an integer")
-    number = int(value)
-    if (least is not None and number < least) or (most is not None and number > most):
-        raise ValueError(f"{value!r:.50} is out of range")
-    return number
-
-
-def flag(value: Any) -> bool:
-    if type(value) is not bool:
-        raise ValueError(f"{value!r:.50} is not a boolean")
-    return value

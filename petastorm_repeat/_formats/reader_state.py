@@ -7,22 +7,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from petastorm_repeat._checks import flag, integer
 from petastorm_repeat._formats.fingerprints import WEIGHTS, Describe
-from petastorm_repeat._formats.numbers import check_seal, flag, integer, portable, sealed
-from petastorm_repeat._formats.ranges import (
-    OtherOperator,
-    read_integers,
-    read_parts,
-    read_range,
-    read_shard,
-    upgrade_range,
-    write_parts,
-    write_range,
-)
+from petastorm_repeat._formats.numbers import check_seal, portable, sealed
+from petastorm_repeat._formats.ranges import OtherOperator, read_range, upgrade_range, write_range
 from petastorm_repeat._operators.base import PassOperator
+from petastorm_repeat._order.maps.mixture import Quotas
+from petastorm_repeat._order.maps.shards import read_parts, read_shard, write_parts
+from petastorm_repeat._order.maps.stride import integers
 from petastorm_repeat._order.options import Shard
 from petastorm_repeat._order.order import Order
-from petastorm_repeat._order.ranges import Quotas
 from petastorm_repeat._order.state import State
 
 FORMAT = "petastorm_repeat.reader_state"
@@ -111,14 +105,6 @@ def check_table_version(saved: int | str | None, opened: int | str | None) -> No
         )
 
 
-def virtual_shards_of(values: Any) -> int | None:
-    return _described_number(values, _VIRTUAL, 1)
-
-
-def table_version_of(values: Any) -> int | None:
-    return _described_number(values, _TABLE_VERSION, None)
-
-
 def described(values: Any, name: str) -> Any:
     """Of a state, or the first of a list, that has not been checked yet. None if it has none."""
     with contextlib.suppress(KeyError, TypeError, IndexError):
@@ -126,9 +112,9 @@ def described(values: Any, name: str) -> Any:
     return None
 
 
-def _described_number(values: Any, name: str, least: int | None) -> int | None:
+def described_number(values: Any, name: str) -> int | None:
     with contextlib.suppress(TypeError, ValueError):
-        return integer(portable(described(values, name)), least)
+        return integer(portable(described(values, name)), None)
     return None
 
 
@@ -161,7 +147,7 @@ def read_iteration(values: Mapping[str, Any], order: Order, own: Sequence[PassOp
         ),
         rows_done=integer(values["rows_done"]),
         parts=read_parts(values["parts"]),
-        quotas=Quotas(*map(read_integers, values[_QUOTAS])) if _QUOTAS in values else None,
+        quotas=Quotas(*map(integers, values[_QUOTAS])) if _QUOTAS in values else None,
     )
 
 

@@ -10,10 +10,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from petastorm_repeat._formats.fingerprints import Describe, digest
-from petastorm_repeat._formats.ranges import upgrade_range, write_operator, write_parts
+from petastorm_repeat._formats.ranges import upgrade_range
 from petastorm_repeat._formats.reader_state import check_table_version, read_iteration, write_iteration
 from petastorm_repeat._operators.base import PassOperator
 from petastorm_repeat._operators.batch import Batch
+from petastorm_repeat._order.maps.shards import write_parts
 from petastorm_repeat._order.order import Order
 from petastorm_repeat._order.state import State
 
@@ -27,7 +28,7 @@ class CheckpointFormat:
         self, describe: Describe | None, order: Order, operators: Sequence[PassOperator], batch: Batch | None
     ):
         self._describe, self._order = describe, order
-        stages = [list(write_operator(operator).values()) for operator in operators]
+        stages = [list(operator.stored().values()) for operator in operators]
         self._pipeline = [batch is not None, batch and batch.size, write_parts(order.parts), stages]
         self._current = self._fingerprint(VERSION)
 

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple, Protocol, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, Protocol, TypeVar
 
-from petastorm_repeat._columns.blocks.block import Block, RunAll
-from petastorm_repeat._columns.blocks.unmoved import end_to_end
+from petastorm_repeat._columns.blocks.block import Block
 from petastorm_repeat._meter import Step
 from petastorm_repeat._order.ranges import PassContext
 
@@ -72,13 +71,12 @@ class PassOperator(abc.ABC):
     only_drops_the_end = False
 
     @abc.abstractmethod
-    def apply(
-        self, blocks: Iterable[Block], context: PassContext, first: int, run: RunAll
-    ) -> Iterator[Block]:
-        """Both the input and the output start at position `first`. It reads all of its input.
+    def apply(self, blocks: Iterable[Block], context: PassContext, first: int) -> Iterator[Block]:
+        """Both the input and the output start at position `first`. It reads all of its input."""
 
-        It moves values through `run`, which has workers do that.
-        """
+    def stored(self) -> Mapping[str, Any]:
+        """Its form in a state. A checkpoint's fingerprint takes the values in their order."""
+        raise TypeError(f"{self!r} has no stored form.")
 
     def length(self, rows: int) -> int:
         """How many rows come out when `rows` go in."""
@@ -93,7 +91,7 @@ class PassOperator(abc.ABC):
         return self
 
 
-def at_least(blocks: Iterable[Block], rows: int, run: RunAll) -> Iterator[Block]:
+def at_least(blocks: Iterable[Block], rows: int) -> Iterator[Block]:
     """Join blocks until each has that many rows. The last may have fewer."""
     held: list[Block] = []
     count = 0
@@ -101,10 +99,10 @@ def at_least(blocks: Iterable[Block], rows: int, run: RunAll) -> Iterator[Block]
         held.append(block)
         count += block.num_rows
         if count >= rows:
-            yield end_to_end(held, run)
+            yield Block.concat(held)
             held, count = [], 0
     if held:
-        yield end_to_end(held, run)
+        yield Block.concat(held)
 
 
 def exactly(blocks: Iterable[Block], rows: int) -> Iterator[Block]:

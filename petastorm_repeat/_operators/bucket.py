@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from petastorm_repeat._columns import Block, cell_lengths, decode_column
-from petastorm_repeat._columns.blocks.block import CellError, RunAll
-from petastorm_repeat._columns.blocks.unmoved import parts_of
+from petastorm_repeat._columns.blocks.block import CellError
+from petastorm_repeat._columns.blocks.pending import reordered
 from petastorm_repeat._operators.base import PassOperator, at_least, exactly
 from petastorm_repeat._operators.fields import check_names
-from petastorm_repeat._order.bucketing import bucketed_order
+from petastorm_repeat._order.maps.bucketing import bucketed_order
 from petastorm_repeat._order.ranges import PassContext
 from petastorm_repeat._schema.unischema import UnischemaField
 
@@ -31,7 +32,7 @@ def bucket_field(name: str, fields: Mapping[str, UnischemaField]) -> UnischemaFi
 
 
 def _lengths(block: Block, field: UnischemaField) -> np.ndarray:
-    source, rows = parts_of(block)
+    source, rows = block.unmoved()
     if rows is not None:
         return _lengths(source, field)[rows]
     try:
@@ -53,14 +54,15 @@ class Bucket(PassOperator):
     shuffle: bool
     spans_passes: bool
 
-    def apply(
-        self, blocks: Iterable[Block], context: PassContext, first: int, run: RunAll
-    ) -> Iterator[Block]:
+    def stored(self) -> dict[str, Any]:
+        return {"kind": "BucketStage", **vars(self), "field": self.field.name}
+
+    def apply(self, blocks: Iterable[Block], context: PassContext, first: int) -> Iterator[Block]:
         gap = -context.rows_before % self.batch_size if self.spans_passes else 0
-        for number, window in enumerate(at_least(blocks, self.batch_size * self.batches_per_sort, run)):
+        for number, window in enumerate(at_least(blocks, self.batch_size * self.batches_per_sort)):
             key = (context.seed, context.epoch, number) if self.shuffle else None
             lengths = _lengths(window, self.field)
-            yield window.take(bucketed_order(lengths, self.batch_size, self.batches_per_sort, gap, key), run)
+            yield reordered(window, bucketed_order(lengths, self.batch_size, self.batches_per_sort, gap, key))
             gap = (gap - window.num_rows) % self.batch_size
 
 
@@ -72,15 +74,16 @@ class BucketInRuns(PassOperator):
     batch_size: int
     shuffle: bool
 
+    def stored(self) -> dict[str, Any]:
+        return {"kind": "BucketInRuns", **vars(self), "field": self.field.name}
+
     def inputs_for(self, context: PassContext, start: int, stop: int, rows: int) -> tuple[int, int]:
         size = self.batch_size * BATCHES_PER_SORT
         return start - start % size, min(stop + -stop % size, rows)
 
-    def apply(
-        self, blocks: Iterable[Block], context: PassContext, first: int, run: RunAll
-    ) -> Iterator[Block]:
+    def apply(self, blocks: Iterable[Block], context: PassContext, first: int) -> Iterator[Block]:
         size = self.batch_size * BATCHES_PER_SORT
         for number, rows in enumerate(exactly(blocks, size), first // size):
             key = (context.seed, context.epoch, number) if self.shuffle else None
             lengths = _lengths(rows, self.field)
-            yield rows.take(bucketed_order(lengths, self.batch_size, BATCHES_PER_SORT, 0, key), run)
+            yield reordered(rows, bucketed_order(lengths, self.batch_size, BATCHES_PER_SORT, 0, key))

@@ -32,8 +32,7 @@ class Decode(BlockOperator):
         return all(map(_has_known_size, self.fields.selected))
 
     def row_bytes(self, block: Block) -> float:
-        fields = self.fields.selected
-        return sum(decoded_row_bytes(f, block.select([f.name]).nbytes / block.num_rows) for f in fields)
+        return sum(decoded_row_bytes(f, block.sizes[f.name] / block.num_rows) for f in self.fields.selected)
 
 
 def _has_known_size(field: UnischemaField) -> bool:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
-from petastorm_repeat._columns.blocks.block import Block, RunAll
+from petastorm_repeat._checks import integer
+from petastorm_repeat._columns.blocks.block import Block
 from petastorm_repeat._operators.base import PassOperator
 from petastorm_repeat._order.ranges import PassContext
 
@@ -17,6 +19,14 @@ class DropShortBatch(PassOperator):
 
     only_drops_the_end = True
 
+    def stored(self) -> dict[str, Any]:
+        cut = {"rows_done": self.rows_done} if self.rows_done else {}
+        return {"kind": "TrimStage", "batch_size": self.batch_size, **cut}
+
+    @classmethod
+    def restored(cls, values: Mapping[str, Any]) -> DropShortBatch:
+        return cls(integer(values["batch_size"], 1), integer(values.get("rows_done", 0)))
+
     def length(self, rows: int) -> int:
         return max(rows - (rows + self.rows_done) % self.batch_size, 0)
 
@@ -26,9 +36,7 @@ class DropShortBatch(PassOperator):
     def continuing(self, rows_done: int) -> DropShortBatch:
         return replace(self, rows_done=rows_done % self.batch_size)
 
-    def apply(
-        self, blocks: Iterable[Block], context: PassContext, first: int, run: RunAll
-    ) -> Iterator[Block]:
+    def apply(self, blocks: Iterable[Block], context: PassContext, first: int) -> Iterator[Block]:
         held: list[Block] = []
         rows = (first + self.rows_done) % self.batch_size  # in the open batch
         for block in blocks:

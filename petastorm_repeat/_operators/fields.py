@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -97,6 +97,9 @@ def plan_fields(stored: Unischema | None, arrow_schema: pa.Schema, options: Read
     ngram = None if options.ngram is None else resolved(options.ngram, whole)
     wanted = options.schema_fields
     if ngram is not None:
+        flag = [field for field in added if field.name == PADDING_FIELD]
+        for step in range(min(ngram.fields), max(ngram.fields) + 1) if flag else ():
+            ngram.fields[step] = [*(each for each in ngram.fields.get(step, []) if each not in flag), *flag]
         names = {timestamp_name(ngram), *(field.name for field in ngram.get_field_names_at_all_timesteps())}
         wanted = [field for name, field in whole.fields.items() if name in names]
     selected = _including(select_fields(whole, wanted), added)
@@ -114,14 +117,6 @@ def plan_fields(stored: Unischema | None, arrow_schema: pa.Schema, options: Read
     if stored is not None:
         _warn_of_surprises(stored, fields, arrow_schema, options)
     return fields
-
-
-def series_fields(fields: Fields) -> Fields:
-    """Only those that tell which windows an NGram has."""
-    known = {**fields.known, **{field.name: field for field in fields.selected}}
-    check_names("group_by", fields.ngram.group_by, known)
-    names = dict.fromkeys([timestamp_name(fields.ngram), *fields.ngram.group_by])
-    return replace(fields, selected=tuple(known[name] for name in names))
 
 
 def check_names(argument: str, names: Iterable[str], available: Iterable[str]) -> None:

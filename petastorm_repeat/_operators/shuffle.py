@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
-from petastorm_repeat._columns.blocks.block import Block, RunAll
+from petastorm_repeat._checks import flag, integer
+from petastorm_repeat._columns.blocks.block import Block
 from petastorm_repeat._columns.blocks.buffers import ALIGNMENT
-from petastorm_repeat._columns.blocks.unmoved import Unmoved, end_to_end
+from petastorm_repeat._columns.blocks.pending import reordered
 from petastorm_repeat._operators.base import PassOperator, at_least
 from petastorm_repeat._operators.shuffle_buffer import WIDE_CELL_BYTES, ShuffleBuffer
+from petastorm_repeat._order.maps.sliding import SlidingOrder
 from petastorm_repeat._order.randomness import Purpose, permutation
 from petastorm_repeat._order.ranges import PassContext
-from petastorm_repeat._order.sliding import SlidingOrder
 
 # Each step of a shuffle has a cost for its whole buffer, so it takes up to twice as many rows.
 _SMALL_STEP_ROWS = 4096
@@ -22,12 +24,20 @@ _LARGE_STEP_BYTES = 48 << 20
 
 @dataclass(frozen=True)
 class SlidingShuffle(PassOperator):
-    """The mixing of `tf.data.Dataset.shuffle`."""
+    """The shuffle of `tf.data.Dataset.shuffle`."""
 
     size: int
     seed: int | None
     reshuffle: bool
     salt: int  # Keeps two unseeded shuffles of one pipeline apart.
+
+    def stored(self) -> dict[str, Any]:
+        return {"kind": "ShuffleStage", **vars(self)}
+
+    @classmethod
+    def restored(cls, values: Mapping[str, Any]) -> SlidingShuffle:
+        seed = None if values["seed"] is None else integer(values["seed"], None)
+        return cls(integer(values["size"], 1), seed, flag(values["reshuffle"]), integer(values["salt"]))
 
     def key(self, context: PassContext) -> tuple[int, ...]:
         seed = (context.seed, self.salt + 1) if self.seed is None else (self.seed, 0)
@@ -37,9 +47,7 @@ class SlidingShuffle(PassOperator):
         first = SlidingOrder(self.size, self.key(context)).restart_point(start, rows)
         return first, min(stop + self.size, rows)
 
-    def apply(
-        self, blocks: Iterable[Block], context: PassContext, first: int, run: RunAll
-    ) -> Iterator[Block]:
+    def apply(self, blocks: Iterable[Block], context: PassContext, first: int) -> Iterator[Block]:
         order = SlidingOrder(self.size, self.key(context))
         buffer: ShuffleBuffer | None = None
         waiting: list[Block] = []
@@ -49,10 +57,10 @@ class SlidingShuffle(PassOperator):
                 full_step = self._step_rows(block)
                 step = _rounded(max(full_step // 16, 1))  # So the first batch waits for little more.
             while rows + block.num_rows >= self.size + step:
-                if buffer and isinstance(block, Unmoved) and _is_narrow(block):
+                if buffer and block.is_pending and _is_narrow(block):
                     step = rows + block.num_rows - self.size  # To cut it would move it.
-                buffer, wanted = buffer or ShuffleBuffer(self.size + full_step, run), self.size + step - rows
-                arriving, block = end_to_end([*waiting, block.slice(0, wanted)], run), block.slice(wanted)
+                buffer, wanted = buffer or ShuffleBuffer(self.size + full_step), self.size + step - rows
+                arriving, block = Block.concat([*waiting, block.slice(0, wanted)]), block.slice(wanted)
                 leaving = buffer.exchange(arriving, *order.step(first, step))
                 waiting, rows, first, step = [], self.size, first + step, full_step
                 del arriving
@@ -60,8 +68,8 @@ class SlidingShuffle(PassOperator):
             waiting.append(block)
             rows += block.num_rows
         if rows:
-            rest, last = end_to_end(waiting, run), order.last_step(first, rows)
-            yield buffer.exchange(rest, last, last[:0]) if buffer else rest.take(last, run)
+            rest, last = Block.concat(waiting), order.last_step(first, rows)
+            yield buffer.exchange(rest, last, last[:0]) if buffer else reordered(rest, last)
 
     def _step_rows(self, sample: Block) -> int:
         row_bytes = max(sample.nbytes // sample.num_rows, 1)
@@ -81,13 +89,11 @@ def _rounded(rows: int) -> int:
 
 @dataclass(frozen=True)
 class WindowShuffle(PassOperator):
-    """Mixes `size` rows at a time, for a source whose own windows cannot be widened."""
+    """Shuffles `size` rows at a time, for a source whose own windows cannot be widened."""
 
     size: int
 
-    def apply(
-        self, blocks: Iterable[Block], context: PassContext, first: int, run: RunAll
-    ) -> Iterator[Block]:
-        for number, window in enumerate(at_least(blocks, self.size, run)):
+    def apply(self, blocks: Iterable[Block], context: PassContext, first: int) -> Iterator[Block]:
+        for number, window in enumerate(at_least(blocks, self.size)):
             path = context.seed, context.epoch + 1, number
-            yield window.take(permutation(window.num_rows, Purpose.WINDOW, *path), run)
+            yield reordered(window, permutation(window.num_rows, Purpose.WINDOW, *path))

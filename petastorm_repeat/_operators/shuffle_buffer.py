@@ -5,10 +5,9 @@ from __future__ import annotations
 import numpy as np
 import pyarrow as pa
 
-from petastorm_repeat._columns.blocks.block import Block, Column, RunAll, object_column
+from petastorm_repeat._columns.blocks.block import Block, Column, object_column
 from petastorm_repeat._columns.blocks.buffers import aligned_empty
 from petastorm_repeat._columns.blocks.matrices import as_matrix, from_matrix
-from petastorm_repeat._columns.blocks.unmoved import end_to_end
 
 WIDE_CELL_BYTES = 64
 _HUGE_CELL_BYTES = 8 << 10  # Worth a Python object each.
@@ -21,8 +20,8 @@ class ShuffleBuffer:
     faster, since joining brings the column into the processor's cache.
     """
 
-    def __init__(self, capacity: int, run: RunAll):
-        self._capacity, self._run, self._held = capacity, run, 0
+    def __init__(self, capacity: int):
+        self._capacity, self._held = capacity, 0
         self._places = np.empty(0, np.int64)  # where each held row lies on the shelves
         self._shelves: dict[str, _Shelf] = {}
         self._joined: dict[str, Column] = {}
@@ -37,9 +36,7 @@ class ShuffleBuffer:
                     self._joined[name] = shelf.take(self._places) if self._held else None
                     del self._shelves[name]
         held = Block(self._joined, self._held)
-        left, kept = end_to_end([held, arriving.select(self._joined)], self._run).take_each(
-            [leaving, staying], self._run
-        )
+        left, kept = Block.concat([held, arriving.select(self._joined)]).take_each([leaving, staying])
         self._joined, self._held = dict(kept.columns), len(staying)
         if not self._shelves:
             return left

@@ -106,7 +106,7 @@ class BatchTransform(_Transform):
 
     def __call__(self, block: Block, check_running: CheckRunning) -> Block:
         formats = {"pandas": self._on_frame, "arrow": self._on_table, "numpy": self._on_arrays}
-        transform = formats[getattr(self.spec, "batch_format", "pandas")]  # Petastorm's own specs have none.
+        transform = formats[getattr(self.spec, "batch_format", None) or "pandas"]  # Petastorm's have none.
         selected = self.fields.selected
         return transform(decoded(self._checked(block, selected), selected), next(_generators(block)))
 

@@ -8,10 +8,11 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+from petastorm_repeat._order.maps.shards import share
+from petastorm_repeat._order.maps.shuffle import ShardEpoch
 from petastorm_repeat._order.options import Shard
 from petastorm_repeat._order.order import Order
-from petastorm_repeat._order.ranges import PADDING, Range, Ranges, ShardEpoch, between, size_of
-from petastorm_repeat._order.shards import share
+from petastorm_repeat._order.ranges import PADDING, Range, Ranges, between, size_of
 from petastorm_repeat._order.state import State
 
 Worker = tuple[Order, State]

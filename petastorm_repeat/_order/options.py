@@ -16,12 +16,12 @@ class Shuffle:
     in_memory: bool = False  # The in-memory loader's permutation, which has a key of its own.
 
     @property
-    def mixes_groups(self) -> bool:
+    def joins_groups(self) -> bool:
         return self.buffer_size > 1
 
     @property
     def is_random(self) -> bool:
-        return self.row_groups or self.rows or self.mixes_groups
+        return self.row_groups or self.rows or self.joins_groups
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,6 @@ class Shard:
     is_given: bool = field(default=True, compare=False)  # False if the user has named no shard.
 
     @property
-    def is_counted(self) -> bool:
-        """Whether the selected rows are counted before they are divided."""
+    def needs_lengths(self) -> bool:
+        """Whether the selected rows must be counted before they are divided."""
         return self.remainder != "keep" or self.virtual > 0

@@ -1,4 +1,4 @@
-"""From a seed, an epoch and a range of positions to the rows that stand there."""
+"""From a seed, an epoch and a range of positions to the rows that stand there. It composes the maps."""
 
 from __future__ import annotations
 
@@ -7,11 +7,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from petastorm_repeat._order.epoch import EpochPlan, Window
+from petastorm_repeat._order.addresses import Span, Spans, Units, Window
+from petastorm_repeat._order.maps.interleave import Interleave
+from petastorm_repeat._order.maps.mixture import Mixture, Quotas
+from petastorm_repeat._order.maps.shards import Part, assigned_spans, part_of, share
+from petastorm_repeat._order.maps.shuffle import ShardEpoch, ShuffledShard
+from petastorm_repeat._order.maps.stride import GlobalEpoch, Stretches
 from petastorm_repeat._order.options import Shard, Shuffle
-from petastorm_repeat._order.ranges import PADDING, Range, Ranges, ShardEpoch, part_of_ranges
-from petastorm_repeat._order.shards import Part, Units, assigned_spans, part_of, share
-from petastorm_repeat._order.spans import Span, Spans
+from petastorm_repeat._order.ranges import PADDING, Range, Ranges, part_of_ranges
 from petastorm_repeat._order.state import State
 
 
@@ -23,9 +26,19 @@ class Order:
     # Assigned by storage position, so the consumers of the parts need not agree on the seed and the epoch.
     parts: tuple[Part, ...] = ()
 
+    # These need virtual shards.
+    rounds: int = 1  # at least, in a window
+    step_rows: int = 0  # in each worker's batch, if the workers make equal steps with no padding
+    mixture: Mixture | None = None
+
     @property
     def reassigns(self) -> bool:
         return self.shard.each_epoch and self.shard.count > 1
+
+    @property
+    def streams(self) -> int:
+        """From how many places in a source this worker reads at once."""
+        return self.shard.virtual // self.shard.count or 1
 
     def widened(self, buffer_size: int) -> Order:
         """With windows of at least that many rows."""
@@ -39,23 +52,59 @@ class Order:
             for part in self.parts[len(state.parts) :]:
                 ranges = part_of_ranges(ranges, part)
             return ranges
-        return self.whole(state.seed, state.epoch + number, state.assignment + number)
+        return self.whole(state.seed, state.epoch + number, state.assignment + number, self.quotas(state))
 
-    def whole(self, seed: int, epoch: int, assignment: int) -> Ranges:
+    def quotas(self, state: State) -> Quotas | None:
+        """How far the sources had come by that state, if this is a mixture."""
+        if self.mixture is None:
+            return None
+        return state.quotas or Quotas(self.mixture.counts, (0,) * len(self.mixture.counts))
+
+    def whole(self, seed: int, epoch: int, assignment: int, quotas: Quotas | None = None) -> Ranges:
         index, count = self.shard.index, self.shard.count
+        if self.shard.virtual:
+            stretches = None if quotas is None else Stretches(quotas.starts(epoch), ((0, quotas.counts),))
+            return self.share_of(GlobalEpoch(0, 1, seed, epoch, self.shuffle.buffer_size, 0, stretches))
         order = ShardEpoch(index, count, seed, epoch, assignment, self.shuffle.buffer_size, self.parts)
         rows = self.shard_rows(index, count)
-        size = int(self._plan(order).offsets[-1]) if self.parts else rows
+        size = int(self._shuffled(order).offsets[-1]) if self.parts else rows
         ranges = (Range(order, 0, size),) if size else ()
         is_short = rows < -(-self.units.total_rows // count)
         return (*ranges, PADDING) if self.shard.remainder == "pad" and is_short else ranges
 
+    def share_of(self, order: GlobalEpoch, shard: Shard | None = None) -> Ranges:
+        """What this worker, or another, has of a global order from its first position on."""
+        shard = shard or self.shard
+        order = order._replace(shard_index=shard.index, shard_count=shard.count)
+        size = order.size(self.units.total_rows, shard.remainder)
+        return (Range(order, 0, size),) if size else ()
+
     def windows(self, wanted: Range) -> Iterator[Window]:
         """The windows that hold a range of the source's own rows."""
-        if isinstance(wanted.order, ShardEpoch):
-            return self._plan(wanted.order).windows(wanted.start, wanted.stop)
-        first_unit = int(np.flatnonzero(self.units.rows)[0])
-        return iter([Window((Span(first_unit, 0, 1, is_padding=True),), 0, 1)])
+        if isinstance(order := wanted.order, ShardEpoch):
+            yield from self._shuffled(order).windows(wanted.start, wanted.stop)
+            return
+        rows = 0
+        if isinstance(order, GlobalEpoch):
+            # Ranges count from the order's first position, and the maps from the start of the epoch.
+            before, rows = order.rows_before, order.size(self.units.total_rows, "keep")
+            parent = self.mixture or Interleave(self.units, self.shuffle, self.shard.virtual, self.rounds)
+            if wanted.start < min(wanted.stop, rows):
+                yield from parent.windows(order, before + wanted.start, before + min(wanted.stop, rows))
+        if wanted.stop > rows:
+            yield replace(self.padding(), start=rows, stop=rows + 1)
+
+    def shard_windows(self, order: GlobalEpoch, start: int) -> Iterator[Window]:
+        """For a mixture: those of any shard's epoch, from its row `start` on."""
+        shard = Shard(order.shard_index, order.shard_count, virtual=self.shard.virtual)
+        own = replace(self, shard=shard).widened(order.buffer_size)
+        (whole,) = own.whole(order.seed, order.epoch, order.epoch)
+        return own.windows(whole._replace(start=start))
+
+    def padding(self) -> Window:
+        if self.mixture is not None:
+            return self.mixture.padding()
+        return Window((Span(int(np.flatnonzero(self.units.rows)[0]), 0, 1, is_padding=True),), 0, 1)
 
     def count_spans(self, ranges: Ranges, *, in_any_epoch: bool) -> int | None:
         """How many spans the ranges touch. None where that is not fixed."""
@@ -65,29 +114,9 @@ class Order:
                 continue
             if not isinstance(order, ShardEpoch) or (in_any_epoch and self._spans_vary(order)):
                 return None
-            offsets = self._plan(order).offsets
+            offsets = self._shuffled(order).offsets
             count += int(np.count_nonzero((offsets > start) & (offsets < stop)))
         return count
-
-    def split_row(self, ranges: Ranges) -> int | None:
-        """Where a batch of these ranges must end early, so that this worker makes as many steps as others."""
-        return None
-
-    def for_saving(self, state: State) -> State:
-        """With all that an order of other weights would need to know of this one."""
-        return state
-
-    def adopted(self, state: State) -> State:
-        """A loaded state, as this order goes on from it."""
-        return state
-
-    def for_any_worker(self, state: State) -> tuple[Shard, State]:
-        """The state as it is saved, and whose it then is. Only a global order has one for all workers."""
-        return self.shard, state
-
-    def for_this_worker(self, theirs: Shard, state: State) -> State | None:
-        """The reverse. None unless the state is one for all workers."""
-        return None
 
     def shard_rows(self, index: int, count: int) -> int:
         """How many of the source's own rows a shard delivers."""
@@ -108,7 +137,6 @@ class Order:
             spans = part_of(spans, part)
         return spans
 
-    def _plan(self, order: ShardEpoch) -> EpochPlan:
-        shuffle = replace(self.shuffle, buffer_size=order.buffer_size)
+    def _shuffled(self, order: ShardEpoch) -> ShuffledShard:
         drop_one = self._drops_one(order.shard_index, order.shard_count)
-        return EpochPlan(self._assigned(order), shuffle, order.seed, order.epoch, drop_one=drop_one)
+        return ShuffledShard(self._assigned(order), self.shuffle, order, drop_one=drop_one)

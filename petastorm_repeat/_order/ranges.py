@@ -8,50 +8,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from petastorm_repeat._order.shards import Part, part_bounds
-
-
-class ShardEpoch(NamedTuple):
-    """The order of one shard's epoch."""
-
-    shard_index: int
-    shard_count: int
-    seed: int
-    epoch: int
-    assignment: int  # of rows to shards, where that changes with the epoch
-    buffer_size: int  # A loader may have wider windows than its reader.
-    parts: tuple[Part, ...] = ()
-
-
-class Quotas(NamedTuple):
-    """How far a mixture's sources have come. A change of weights shifts them."""
-
-    counts: tuple[int, ...]  # in each epoch
-    shifts: tuple[int, ...]
-
-    def starts(self, epoch: int) -> tuple[int, ...]:
-        return tuple(shift + epoch * count for count, shift in zip(self.counts, self.shifts, strict=True))
-
-
-class Stretches(NamedTuple):
-    """What one epoch of a mixture takes of each source."""
-
-    starts: tuple[int, ...]
-    counts: tuple[
-        tuple[int, tuple[int, ...]], ...
-    ]  # for the whole epoch, as they stood from each position on
-
-
-class GlobalEpoch(NamedTuple):
-    """One worker's positions in the global order of an epoch, from position `first` on."""
-
-    shard_index: int
-    shard_count: int
-    seed: int
-    epoch: int
-    buffer_size: int
-    first: int = 0
-    stretches: Stretches | None = None
+from petastorm_repeat._order.maps.shards import Part, part_bounds
+from petastorm_repeat._order.maps.shuffle import ShardEpoch
+from petastorm_repeat._order.maps.stride import GlobalEpoch
 
 
 class PassContext(NamedTuple):

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from petastorm_repeat._order.ranges import Quotas, Ranges
-from petastorm_repeat._order.shards import Part
+from petastorm_repeat._order.maps.mixture import Quotas
+from petastorm_repeat._order.maps.shards import Part
+from petastorm_repeat._order.ranges import Ranges
 
 
 @dataclass(frozen=True)

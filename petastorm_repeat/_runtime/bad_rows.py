@@ -12,7 +12,7 @@ from petastorm_repeat._columns.blocks.block import Block, CellError
 from petastorm_repeat._columns.decoding.image_files import REMEDY
 from petastorm_repeat._operators.base import BadRow, BlockOperator, CheckRunning, Workers
 from petastorm_repeat._operators.fields import STORED_ROW
-from petastorm_repeat._order.spans import Span
+from petastorm_repeat._order.addresses import Span
 from petastorm_repeat._sources.base import Oversized, Source
 from petastorm_repeat.errors import DataReadError, TooManyBadRowsError
 
@@ -108,7 +108,7 @@ class Forgiving(BlockOperator):
         units, left = self._source.units, self._most + 1
         for unit in np.flatnonzero(units.rows).tolist():
             size = int(min(units.rows[unit], units.piece_rows[unit]))
-            rows = self._source.start_reading()(Span(unit, 0, size, is_padding=True))[0]()
+            rows = self._source.read(Span(unit, 0, size, is_padding=True))
             for block in rows.blocks() if isinstance(rows, Oversized) else [rows]:
                 yield from (block.take(np.array([row])) for row in range(min(block.num_rows, left)))
                 if (left := left - block.num_rows) <= 0:

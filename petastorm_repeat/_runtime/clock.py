@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from petastorm_repeat._checks import warn_caller
+from petastorm_repeat._order.maps.shards import Part
 from petastorm_repeat._order.randomness import draw_seed
-from petastorm_repeat._order.shards import Part
 from petastorm_repeat._order.state import State
 from petastorm_repeat._runtime.variables import SharedVariable, Variable
 

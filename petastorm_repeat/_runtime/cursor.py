@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from petastorm_repeat._columns.blocks.block import Block
 from petastorm_repeat._meter import Timing
@@ -17,19 +17,20 @@ from petastorm_repeat._operators.batch import Chunk, Gauge
 from petastorm_repeat._order.state import State
 from petastorm_repeat._runtime.clock import Loop
 from petastorm_repeat._runtime.history import History
+from petastorm_repeat._runtime.loading import apply_each
+from petastorm_repeat._runtime.mixture import Ingredient
 from petastorm_repeat._runtime.pipeline import Pipeline
 from petastorm_repeat._runtime.pool import Pool, renew_after_fork, stopped_error
 from petastorm_repeat._runtime.read_ahead import Job, ReadAhead
-from petastorm_repeat._runtime.reading import apply_each, read_chunks
-
-if TYPE_CHECKING:
-    from petastorm_repeat._runtime.runtime import Runtime
+from petastorm_repeat._runtime.reading import read_chunks
+from petastorm_repeat._runtime.runtime import Runtime
 
 # Makes a consumer's elements of a finished block, in a worker. All of them hold the same number of rows.
-# One that costs time by the row has a `max_rows`, as an operator does.
+# One that costs time by the row has a `max_rows`, as an operator does. One that lets its consumer write
+# to the block's Arrow buffers says so with `writes_in_place`.
 Converter = Callable[[Block], Sequence[Any]]
 
-# Lets the consumer go on while the next window is mixed.
+# Lets the consumer go on while the next window is shuffled.
 _SLACK_BYTES = 8 << 20
 _never_closed: list[object] = []
 
@@ -45,7 +46,7 @@ class Cursor:
 
     With no `start` it is a whole iteration, numbered when it is first read. One that is not `is_counted`
     needs a start, and leaves the clock alone. It is a peek until it is asked for more than `peek_rows`.
-    Threads may share it.
+    With `reads_on`, it begins to read the next epoch once it has read its own. Threads may share it.
     """
 
     def __init__(
@@ -58,11 +59,13 @@ class Cursor:
         is_counted: bool = True,
         counts_peek: bool = True,
         peek_rows: int = 1,
+        reads_on: bool = False,
     ):
         self._runtime, self.pipeline, self._convert = runtime, pipeline, convert
         self._start, self._is_counted, self._peek_rows = start, is_counted, peek_rows
         # Workers that share one order must agree on the epoch, whichever of them has peeked.
         self._counts_peek = counts_peek and not pipeline.order.shard.virtual
+        self._reads_on = reads_on
         self._loop: Loop | None = None
         self._history: History | None = None
         self._ahead: ReadAhead[_Finished] | None = None
@@ -229,11 +232,17 @@ class Cursor:
             )
         gauge = Gauge(pipeline.after_mixing, getattr(self._convert, "max_rows", BlockOperator.max_rows))
         finish = partial(_finish, pipeline, pool, gauge, self._convert)
+        chunks = read_chunks(
+            history, pool, gauge, self._peek_rows, self._runtime.supply_for(pipeline, history.handed_over)
+        )
+        if self._reads_on:
+            chunks = _then(chunks, partial(self._runtime.read_on, pipeline, history.handed_over))
         jobs = (
             Job(partial(finish, chunk), chunk.nbytes, attrgetter("nbytes"), gauge.is_guessing)
-            for chunk in read_chunks(history, pool, gauge, self._peek_rows)
+            for chunk in chunks
         )
-        ahead = self._ahead = ReadAhead(pool, jobs, self._runtime.max_queued_chunks, _SLACK_BYTES)
+        most = self._runtime.max_queued_chunks
+        ahead = self._ahead = ReadAhead(pool, jobs, most, pipeline.memory_limit // 8, _SLACK_BYTES)
         return ahead
 
     def _renew_lock(self) -> None:
@@ -243,10 +252,17 @@ class Cursor:
         renew_after_fork(self, Cursor._renew_lock)
 
 
+def _then(chunks: Iterator[Chunk], call: Callable[[], None]) -> Generator[Chunk, None, None]:
+    yield from chunks
+    call()
+
+
 def _finish(pipeline: Pipeline, pool: Pool, gauge: Gauge, convert: Converter, chunk: Chunk) -> _Finished:
     pool.check_running()
     if chunk.block is None:
         return _Finished((), chunk.state)
-    block = apply_each(pipeline.after_mixing, chunk.block.joined(), pipeline, pool)
-    with pipeline.source.locating_errors(chunk.block), Timing("convert", pool.meter) as timing:
+    with Timing("shuffle", pool.meter):
+        rows = chunk.block.moved(alone=getattr(convert, "writes_in_place", False)).joined()
+    block = apply_each(pipeline.after_mixing, rows, Ingredient(pipeline, pool), pool.meter)
+    with pipeline.source.locating_errors(rows), Timing("convert", pool.meter) as timing:
         return _Finished(convert(timing.made(block)), chunk.state, gauge.record(block))

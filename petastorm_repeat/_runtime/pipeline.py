@@ -7,15 +7,20 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
+from petastorm_repeat._columns import decoded_row_bytes
 from petastorm_repeat._operators.base import BadRow, BlockOperator, PassOperator
 from petastorm_repeat._operators.batch import Batch
 from petastorm_repeat._operators.drop_short_batch import DropShortBatch
+from petastorm_repeat._options import DEFAULT_MEMORY_LIMIT
+from petastorm_repeat._order.global_state import split_row
+from petastorm_repeat._order.maps.shards import Part
 from petastorm_repeat._order.order import Order
 from petastorm_repeat._order.ranges import PassContext, Range, Ranges, Reordered, part_of_ranges, size_of
-from petastorm_repeat._order.shards import Part
 from petastorm_repeat._order.state import State
+from petastorm_repeat._samples.base import Samples
 from petastorm_repeat._schema.unischema import Unischema, UnischemaField
 from petastorm_repeat._sources.base import Source
 
@@ -69,12 +74,14 @@ class Pipeline:
     order: Order
     passes: int | None
     before_mixing: tuple[BlockOperator, ...] = ()  # on each span, as it is stored
+    samples: Samples | None = None  # made of those rows. The order then counts them, as its rows.
     operators: tuple[PassOperator, ...] = ()
     worker_slice: Part | None = None  # Cut from the finished order, for consumers that agree on it.
     batch: Batch | None = None  # None: elements are rows.
     after_mixing: tuple[BlockOperator, ...] = ()  # on each chunk; they keep the length
     why_not_resumable: str | None = None  # A later step that keeps a count of rows from naming a place.
     is_counted: bool = False  # Its rows were counted beforehand, so its operators must keep their number.
+    memory_limit: int = DEFAULT_MEMORY_LIMIT
 
     def adding(self, operator: PassOperator) -> Pipeline:
         return replace(self, operators=(*self.operators, operator))
@@ -82,6 +89,17 @@ class Pipeline:
     @property
     def parts(self) -> tuple[Part, ...]:
         return self.order.parts if self.worker_slice is None else (*self.order.parts, self.worker_slice)
+
+    @property
+    def bytes_per_row(self) -> float:
+        return self.source.bytes_per_row * (1 if self.samples is None else self.samples.rows_each)
+
+    @property
+    def finished_bytes_per_row(self) -> float:
+        """An estimate, once it has been decoded and transformed."""
+        stored = self.bytes_per_row
+        arrays = (field for field in self.output.fields if field.shape)
+        return max(stored, sum(decoded_row_bytes(f, stored) if f.codec else _fixed_bytes(f) for f in arrays))
 
     @property
     def counts_are_known(self) -> bool:
@@ -124,7 +142,7 @@ class Pipeline:
             return Count(self.order.count_spans(plan.ranges, in_any_epoch=is_whole), plan.rows)
         if self.batch is None:
             return Count(plan.rows)
-        is_split = self.order.split_row(plan.ranges) is not None
+        is_split = split_row(self.order, plan.ranges) is not None
         return Count(Count(plan.rows + is_split).batched(self.batch.size, False).elements, plan.rows)
 
     def length(self, state: State, then: Callable[[Count], Count] = lambda count: count) -> float | None:
@@ -160,3 +178,7 @@ def _length(operators: tuple[PassOperator, ...], rows: int) -> int:
     for operator in operators:
         rows = operator.length(rows)
     return rows
+
+
+def _fixed_bytes(field: UnischemaField) -> int:
+    return math.prod(max(size or 0, 0) for size in field.shape) * np.dtype(field.numpy_dtype).itemsize

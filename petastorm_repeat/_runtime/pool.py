@@ -17,6 +17,7 @@ from petastorm_repeat._cpython import before_threads_are_joined
 from petastorm_repeat._meter import Meter
 from petastorm_repeat._operators.base import CheckRunning
 from petastorm_repeat._schema.sending import REDUCERS
+from petastorm_repeat._sharing import Crew
 from petastorm_repeat._sources.stores.retries import while_running
 
 T = TypeVar("T")
@@ -24,6 +25,8 @@ T = TypeVar("T")
 # A thread is made only when none is idle, so this is never reached.
 _MAX_PUMPS = 1024
 _PARENT_CHECK_SECONDS = 0.2
+# How many ranks run on this machine, as torchrun, Open MPI and Slurm say it.
+_LOCAL_RANKS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")
 _functions_of_this_process: list[Any] = []
 _pools: weakref.WeakSet[Pool] = weakref.WeakSet()
 
@@ -37,6 +40,13 @@ def stopped_error() -> RuntimeError:
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def cores_of_this_rank() -> int:
+    """The ranks on one machine share its cores, unless their launcher has bound each to its own."""
+    counts = (os.environ.get(name, "") for name in _LOCAL_RANKS)
+    ranks = next((int(count) for count in counts if count.isdecimal() and int(count)), 1)
+    return max(min(usable_cores(), (os.cpu_count() or 1) // ranks), 1)
 
 
 class Pool:
@@ -66,12 +76,6 @@ class Pool:
     def map(self, jobs: Iterable[Callable[[], T]]) -> list[T]:
         futures = [self.submit(job) for job in jobs]
         return [future.result() for future in futures]
-
-    def share(self, jobs: Sequence[Callable[[], T]]) -> list[T]:
-        """As `map`, but this thread does what no worker has begun, since they may all be waiting."""
-        futures = [self.submit(job) for job in jobs]
-        own = {n: jobs[n]() for n in reversed(range(len(jobs))) if futures[n].cancel()}
-        return [own[n] if n in own else future.result() for n, future in enumerate(futures)]
 
     def start_pump(self, pump: Callable[[], None]) -> None:
         def run() -> None:
@@ -130,7 +134,7 @@ class Pool:
                 executor = self._executors[role] = self._new_executor(role)
             if role == "process":
                 return executor.submit(work, *args)
-            return executor.submit(while_running, self.check_running, work, *args)
+            return executor.submit(while_running, self.check_running, self._crew.run, self.submit, work)
 
     def _new_executor(self, role: str) -> Executor:
         if role != "process":
@@ -149,7 +153,7 @@ class Pool:
 
     def _forget_executors(self) -> None:
         self._lock = threading.RLock()  # A signal handler may call stop().
-        self._executors = {}
+        self._executors, self._crew = {}, Crew(self.threads)
         renew_after_fork(self, Pool._forget_executors)
 
 

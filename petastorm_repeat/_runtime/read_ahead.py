@@ -15,7 +15,6 @@ from petastorm_repeat._runtime.pool import Pool
 T = TypeVar("T")
 
 _BYTES_PER_THREAD = 12 << 20
-_CEILING_BYTES = 256 << 20
 
 
 class Job(NamedTuple):
@@ -74,9 +73,13 @@ class ReadAhead(Generic[T]):
     abandoned iterator is simply garbage.
     """
 
-    def __init__(self, pool: Pool, jobs: Iterator[Job | Ready], max_jobs: int, more_bytes: int = 0):
+    def __init__(
+        self, pool: Pool, jobs: Iterator[Job | Ready], max_jobs: int, ceiling: int, more_bytes: int = 0
+    ):
+        """It holds `more_bytes`, and up to `ceiling` more to keep the workers busy. Two jobs always fit."""
         self._pool, self._jobs = pool, jobs
-        self._max_bytes, self._max_jobs = pool.threads * _BYTES_PER_THREAD + more_bytes, max_jobs
+        self._max_bytes = min(pool.threads * _BYTES_PER_THREAD, ceiling) + more_bytes
+        self._max_jobs, self._ceiling = max_jobs, ceiling
         self._queue: deque[tuple[Future[T], _Charge]] = deque()
         self._ledger = _Ledger()
         self._lock, self._changed = self._ledger.lock, self._ledger.changed
@@ -104,6 +107,11 @@ class ReadAhead(Generic[T]):
     @property
     def queued(self) -> int:
         return len(self._queue)
+
+    def start(self) -> None:
+        """Fill the queue before anything is asked of it."""
+        with self._lock:
+            self._wake_pump()
 
     def close(self) -> None:
         with self._lock:
@@ -135,7 +143,7 @@ class ReadAhead(Generic[T]):
             return True
         # Large jobs get more room, or threads would stand idle.
         jobs = sum(charge.nbytes > 0 for _, charge in self._queue)
-        return jobs < 2 or (jobs < self._pool.threads and self._ledger.nbytes < _CEILING_BYTES)
+        return jobs < 2 or (jobs < self._pool.threads and self._ledger.nbytes < self._ceiling)
 
     def _may_start_another(self) -> bool:
         """Enough to keep the workers busy. Each could turn out much larger than it was charged for."""

@@ -5,21 +5,32 @@ from __future__ import annotations
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 from petastorm_repeat._checks import whole_number
 from petastorm_repeat._formats.fingerprints import Describe
 from petastorm_repeat._formats.reader_state import read_state, write_state
+from petastorm_repeat._order.global_state import for_any_worker, for_this_worker, reweighted
 from petastorm_repeat._order.handover import Worker, in_step_with, take_over
 from petastorm_repeat._order.order import Order
 from petastorm_repeat._order.state import State
 from petastorm_repeat._runtime.clock import ENDLESS_STRIDE, EpochClock
-from petastorm_repeat._runtime.cursor import Cursor
 from petastorm_repeat._runtime.history import History
 from petastorm_repeat._runtime.pipeline import Pipeline
 from petastorm_repeat._runtime.pool import Pool
+from petastorm_repeat._runtime.supply import Supply
 
 StateDict = Mapping[str, Any]
+
+
+class Reading(Protocol):
+    """A cursor, as its runtime sees it."""
+
+    pipeline: Pipeline
+
+    def rest(self, consumed: int | None = None) -> State: ...
+
+    def close(self) -> None: ...
 
 
 class Runtime:
@@ -34,20 +45,21 @@ class Runtime:
         self.pipeline, self.pool, self.describe = pipeline, pool, describe
         self.max_queued_chunks = max_queued_chunks
         self.clock = EpochClock(seed, reassigns=pipeline.order.reassigns)
-        self.shared_cursor: Cursor | None = None  # of all calls of tf_tensors
-        self._cursors: weakref.WeakSet[Cursor] = weakref.WeakSet()
+        self.shared_cursor: Any = None  # of all calls of tf_tensors
+        self._cursors: weakref.WeakSet[Reading] = weakref.WeakSet()
         # The latest iteration, and the last one before it that was more than a peek.
         self._latest: History | None = None
         self._earlier: History | None = None
         self._is_latest_counted = True
+        self._next_epoch: Supply | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | dict.fromkeys(["shared_cursor", "_cursors", "_latest", "_earlier"])
+        return vars(self) | dict.fromkeys(["shared_cursor", "_cursors", "_latest", "_earlier", "_next_epoch"])
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _cursors=weakref.WeakSet())
 
-    def begin(self, cursor: Cursor, state: State, *, is_counted: bool) -> History:
+    def begin(self, cursor: Reading, state: State, *, is_counted: bool) -> History:
         """A cursor calls this when it is first read."""
         pipeline = cursor.pipeline
         if state.remaining and state.parts != pipeline.parts[: len(state.parts)]:
@@ -63,7 +75,20 @@ class Runtime:
         self._latest, self._is_latest_counted = history, is_counted
         return history
 
-    def rest_after(self, consumed: int, otherwise: Cursor) -> State:
+    def read_on(self, pipeline: Pipeline, state: State) -> None:
+        """Begin to read the epoch after that loop, for whichever loop comes next."""
+        if self.pool.kind != "dummy" and state.passes == 1:
+            self._next_epoch = Supply.following(pipeline, self.pool, state)
+
+    def supply_for(self, pipeline: Pipeline, state: State) -> Supply | None:
+        """What `read_on` has begun, if it is this loop's. Otherwise that is dropped."""
+        supply = vars(self).pop("_next_epoch", None)  # In one step, so that only one loop gets it.
+        if supply is None or supply.serves(pipeline, state):
+            return supply
+        supply.close()
+        return None
+
+    def rest_after(self, consumed: int, otherwise: Reading) -> State:
         """What follows that many rows of the latest iteration that has come so far, whoever made it."""
         consumed, latest, earlier = checked_rows(consumed), self._latest, self._earlier
         if self.clock.ran_in_workers:
@@ -102,7 +127,7 @@ class Runtime:
             # Passes that a dataset's repeat() added belong to that dataset, not to the reader's state.
             left = max(epochs - state.passes_done % epochs, len(state.remaining))
             state = replace(state, passes=min(left, state.passes or left))
-        shard, state = order.for_any_worker(order.for_saving(state))
+        shard, state = for_any_worker(order, state)
         return write_state(state, shard, self.describe, capacity)
 
     def parse(
@@ -131,10 +156,10 @@ class Runtime:
             for each in ([saved] if is_own else saved)
         ]
         self.clock.check_seed({state.seed for _, state in workers})
-        return order.adopted(self._own_rest(order, workers, is_own=is_own, is_in_step=is_in_step))
+        return reweighted(order, self._own_rest(order, workers, is_own=is_own, is_in_step=is_in_step))
 
     def _own_rest(self, order: Order, workers: Sequence[Worker], *, is_own: bool, is_in_step: bool) -> State:
-        shared = {order.for_this_worker(theirs.shard, state) for theirs, state in workers}
+        shared = {for_this_worker(order, theirs.shard, state) for theirs, state in workers}
         if len(shared) == 1 and (state := shared.pop()) is not None:
             return state
         if any(shared) and all(theirs.shard.count == 1 for theirs, _ in workers):
@@ -189,6 +214,7 @@ class Runtime:
 
     def release(self) -> None:
         """Free what can be made again."""
+        self._next_epoch = None
         self.pool.release()
         self.pipeline.source.release()
 

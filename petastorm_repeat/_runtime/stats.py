@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,7 @@ _MOSTLY_IDLE_BELOW = 0.3  # of a step's seconds, spent on a core
 _REMEDIES = {
     "read": "select fewer columns with schema_fields, filter on partitions, or give it more cores",
     "store": "raise workers_count, or keep a copy with cache_type='local-disk'",
+    "spill": "raise memory_limit, or use fewer virtual_shards",
     "mix": "select fewer columns in each source with schema_fields",
     "shuffle": "select fewer columns with schema_fields, or use a smaller shuffle buffer",
     "decode": "store smaller images or arrays, or give it more cores",
@@ -36,7 +38,7 @@ class Stats:
         waited_seconds: How much of that they spent waiting for the reader.
         limit: The step that holds the loop back, or "consumer" if the reader keeps up. None if too little
             has been read to tell.
-        advice: One sentence that names the limit and the remedy.
+        advice: Names the limit and the remedy, and any temporary file that has been written.
     """
 
     steps: Mapping[str, Work]
@@ -75,6 +77,10 @@ def stats_of(pool: Pool) -> Stats:
         limit = max(steps, key=lambda name: steps[name].seconds)
         advice = f"Your loop waits for {share:.0%} of its time, and the limit is the {limit} step: "
         advice += f"{_remedy(limit, steps[limit], pool)}."
+    if "spill" in steps and limit != "spill":
+        advice += (
+            f" Row groups have waited in a temporary file in {tempfile.gettempdir()}: {_REMEDIES['spill']}."
+        )
     return Stats(steps, rows, waited + away, waited, limit, advice)
 
 

@@ -34,8 +34,8 @@ class TransformSpec(SendsFunctions):
     """A function that a reader applies in its workers, and how it changes the schema.
 
     Args:
-        func: Takes and returns a dict for each row (`make_reader`), or a batch for each row group
-            (`make_batch_reader`). None only removes or selects fields.
+        func: Takes and returns a dict for each row. With `make_batch_reader` or a `batch_format`, it takes
+            and returns a batch of many rows. None only removes or selects fields.
         edit_fields: `(name, numpy_dtype, shape, nullable)` for each field that `func` adds or changes.
         removed_fields: Names that `func` still sees, but the reader does not deliver.
         selected_fields: The only names to deliver, in this order. Not together with `removed_fields`.
@@ -43,14 +43,15 @@ class TransformSpec(SendsFunctions):
             and the row alone. A batch's depends on the seed, the epoch and its first row.
         batch_format: What a batch is: a "pandas" DataFrame, an "arrow" Table, or for "numpy" a dict of arrays
             like those of the reader's batches. The last two are faster, and need every change of a type or a
-            shape to be declared in `edit_fields`.
+            shape to be declared in `edit_fields`. None is "pandas" for `make_batch_reader`, and otherwise
+            one row at a time.
 
     Raises:
         ValueError: `func` is no function, `batch_format` is unknown, or both `removed_fields` and
             `selected_fields` are given.
     """
 
-    with_rng, batch_format = False, "pandas"  # for pickles of release 0.1.0
+    with_rng, batch_format = False, None  # for pickles of release 0.1.0
 
     def __init__(
         self,
@@ -60,7 +61,7 @@ class TransformSpec(SendsFunctions):
         selected_fields: Iterable[str] | None = None,
         *,
         with_rng: bool = False,
-        batch_format: BatchFormat = "pandas",
+        batch_format: BatchFormat | None = None,
     ):
         if func is not None and not callable(func):
             raise ValueError(f"func must be a function or None, but got {func!r}.")
@@ -68,7 +69,7 @@ class TransformSpec(SendsFunctions):
             raise ValueError("Give removed_fields or selected_fields, but not both.")
         if with_rng and func is None:
             raise ValueError("with_rng=True needs a function to give the generator to, but func is None.")
-        if batch_format not in get_args(BatchFormat):
+        if batch_format not in (None, *get_args(BatchFormat)):
             raise ValueError(
                 f"batch_format must be one of {get_args(BatchFormat)}, but got {batch_format!r}."
             )

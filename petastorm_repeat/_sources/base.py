@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import abc
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from petastorm_repeat._columns.blocks.block import FAILED_ROW, Block, CellError
-from petastorm_repeat._meter import Step
 from petastorm_repeat._operators.base import BadRow
-from petastorm_repeat._order.shards import Units
-from petastorm_repeat._order.spans import Span
+from petastorm_repeat._order.addresses import Span, Units
 
 
 class Oversized(NamedTuple):
@@ -23,11 +22,19 @@ class Oversized(NamedTuple):
 
 
 Rows = Block | Oversized
-# A read that any thread may do, and about how many bytes it gives.
-Read = tuple[Callable[[], Rows], int]
+NO_ROWS = Block({}, 0)
 
 
-class Source(abc.ABC):
+def as_block(rows: Rows) -> Block:
+    return Block.concat(list(rows.blocks())) if isinstance(rows, Oversized) else rows
+
+
+def span_limit(memory_limit: int) -> int:
+    """The most bytes of one span that are held. A window has a few spans, and a few windows are held."""
+    return memory_limit // 8
+
+
+class Source:
     """Units of stored rows, such as row groups."""
 
     units: Units
@@ -35,11 +42,10 @@ class Source(abc.ABC):
     is_seekable = True  # Any span can be read at any time. Otherwise only `read_pass` is used.
     fingerprint = ""  # Differs where the rows differ.
     bytes_per_row = 0.0
-    step: Step = "read"  # under which its time is counted
 
-    @abc.abstractmethod
-    def start_reading(self) -> Callable[[Span], Read]:
-        """A function for one iteration, which calls it for each span in turn."""
+    def read(self, span: Span) -> Rows:
+        """Any thread may call it, and nothing is kept."""
+        raise NotImplementedError
 
     @property
     def bad_rows(self) -> list[BadRow]:
@@ -61,10 +67,10 @@ class Source(abc.ABC):
         """Where a row of the block is stored, or else all of its rows. Empty if that is not known."""
         return ""
 
-    def check_running(self) -> None:  # noqa: B027
+    def check_running(self) -> None:
         """Raise if the source has been closed from outside."""
 
-    def release(self) -> None:  # noqa: B027
+    def release(self) -> None:
         """Free what can be made again."""
 
     @contextlib.contextmanager
@@ -82,3 +88,49 @@ class Source(abc.ABC):
                 note, notes = f"It was raised on {where}.", getattr(error, "__notes__", [])
                 vars(error)["__notes__"] = [*(each for each in notes if each != note), note]
             raise
+
+
+class TooLarge(Exception):
+    """The columns would take more memory than the caller allows."""
+
+
+class GroupSize(NamedTuple):
+    """In bytes, of the columns that are read."""
+
+    decoded: int
+    decoder: int  # What reading it a few rows at a time holds.
+
+
+@dataclass
+class Pace:
+    """How many rows a decoder should give next. Its caller changes that between blocks."""
+
+    rows: int = 1
+
+
+class RowGroups(Source, abc.ABC):
+    """A source that decodes a unit only from its start, so the runtime keeps units open between spans."""
+
+    @property
+    @abc.abstractmethod
+    def footprint(self) -> tuple[GroupSize, int]:
+        """The size of its largest unit, and the decoded bytes of all."""
+
+    @abc.abstractmethod
+    def size_of(self, unit: int) -> GroupSize: ...
+
+    @abc.abstractmethod
+    def is_large(self, unit: int) -> bool:
+        """Whether it may be too large to decode at once."""
+
+    @abc.abstractmethod
+    def whole(self, unit: int, most_bytes: int) -> Block:
+        """Raises TooLarge if it turns out larger."""
+
+    @abc.abstractmethod
+    def pieces(self, unit: int, buffer_bytes: int, streams: int, pace: Pace) -> Generator[Block, None, None]:
+        """The same rows, a few at a time. `streams` such readings share the workers."""
+
+    @abc.abstractmethod
+    def finished(self, block: Block | None, span: Span) -> Rows:
+        """What `read` gives, from the span's part of those rows. None stands for rows too large to hold."""

@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Generator, Iterator, Mapping
 from itertools import islice
-from typing import Any, NoReturn, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from petastorm_repeat._columns import Block, Column, from_cells, object_column
 from petastorm_repeat._operators.fields import ngram_fields, ngram_schemas
-from petastorm_repeat._order.shards import Units
+from petastorm_repeat._order.addresses import Units
 from petastorm_repeat._schema.unischema import Unischema, UnischemaField
 from petastorm_repeat._sources.base import Source
 
@@ -49,9 +49,6 @@ class ForeignSource(Source):
         self.ngram = None if ngram is None else _Steps(ngram, reader.schema)
         fields = self.schema.fields.values()
         self.fields = tuple(fields) if ngram is None else ngram_fields(self.ngram, self.schema)
-
-    def start_reading(self) -> NoReturn:
-        raise NotImplementedError
 
     def read_pass(self) -> Iterator[Block]:
         with contextlib.closing(self._passes.elements()) as elements:

@@ -10,8 +10,8 @@ from petastorm_repeat import make_batch_reader
 from petastorm_repeat._columns import Block
 from petastorm_repeat._columns.blocks import block, bundles
 from petastorm_repeat._columns.blocks.block import run_here
+from petastorm_repeat._columns.blocks.pending import Unmoved, end_to_end
 from petastorm_repeat._columns.blocks.table_block import TableBlock
-from petastorm_repeat._columns.blocks.unmoved import Unmoved, end_to_end
 from petastorm_repeat._operators import shuffle
 from petastorm_repeat._order.ranges import PassContext
 from tests.support.datasets import write_ids

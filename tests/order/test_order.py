@@ -8,13 +8,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from petastorm_repeat._order.bucketing import bucketed_order
+from petastorm_repeat._order.addresses import Units
 from petastorm_repeat._order.handover import take_over
+from petastorm_repeat._order.maps.bucketing import bucketed_order
+from petastorm_repeat._order.maps.shards import Part
+from petastorm_repeat._order.maps.sliding import SlidingOrder
 from petastorm_repeat._order.options import Shard, Shuffle
 from petastorm_repeat._order.order import Order
 from petastorm_repeat._order.ranges import between, part_of_ranges, size_of
-from petastorm_repeat._order.shards import Part, Units
-from petastorm_repeat._order.sliding import SlidingOrder
 from petastorm_repeat._order.state import State
 
 PADDING = -1

@@ -16,9 +16,9 @@ from petastorm_repeat import (
     make_petastorm_dataset,
     make_reader,
 )
-from petastorm_repeat._order import global_order
+from petastorm_repeat._order.addresses import Units
+from petastorm_repeat._order.maps import interleave as global_order
 from petastorm_repeat._order.options import Shard, Shuffle
-from petastorm_repeat._order.shards import Units
 from petastorm_repeat._sources.parquet import Manifest, open_group, source
 from petastorm_repeat.ngram import NGram
 from petastorm_repeat.predicates import in_lambda

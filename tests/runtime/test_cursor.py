@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from petastorm_repeat._operators.batch import Batch
 from petastorm_repeat._operators.drop_short_batch import DropShortBatch
 from petastorm_repeat._operators.shuffle import SlidingShuffle
+from petastorm_repeat._order.maps.shards import Part
 from petastorm_repeat._order.options import Shard, Shuffle
-from petastorm_repeat._order.shards import Part
 from petastorm_repeat._order.state import State
 from petastorm_repeat._runtime.cursor import Cursor
 from petastorm_repeat._runtime.pipeline import ENDLESS

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from petastorm_repeat import TransformSpec, make_batch_reader, make_reader
-from petastorm_repeat._runtime import windows
+from petastorm_repeat._runtime import gather as windows
 from petastorm_repeat._sources.parquet import Manifest, groups, source
 from petastorm_repeat.predicates import in_lambda
 from tests.support.datasets import ids_of, write_ids

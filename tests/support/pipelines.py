@@ -4,9 +4,9 @@ import numpy as np
 
 from petastorm_repeat._columns import Block
 from petastorm_repeat._operators.base import BlockOperator
+from petastorm_repeat._order.addresses import Units
 from petastorm_repeat._order.options import Shard, Shuffle
 from petastorm_repeat._order.order import Order
-from petastorm_repeat._order.shards import Units
 from petastorm_repeat._runtime.pipeline import Pipeline
 from petastorm_repeat._sources.base import Source
 
@@ -14,9 +14,6 @@ from petastorm_repeat._sources.base import Source
 class Numbers(Source):
     def __init__(self, sizes):
         self.units, self.spans_read = Units(np.array(sizes), np.full(len(sizes), 1000)), []
-
-    def start_reading(self):
-        return lambda span: (lambda: self.read(span), 0)
 
     def read(self, span):
         self.spans_read.append(span)

@@ -22,7 +22,7 @@ from petastorm_repeat._adapters.torch.parquet_loader import ParquetLoader
 from petastorm_repeat._columns import Block
 from petastorm_repeat._operators.batch import Batch as Batching
 from petastorm_repeat._operators.drop_short_batch import DropShortBatch
-from petastorm_repeat._order.shards import share
+from petastorm_repeat._order.maps.shards import share
 from petastorm_repeat._runtime.cursor import Cursor
 from petastorm_repeat._runtime.pipeline import Pipeline
 

@@ -17,7 +17,8 @@ from petastorm_repeat._adapters.torch.parquet_loader import ParquetLoader
 from petastorm_repeat._formats.fingerprints import WEIGHTS, digest
 from petastorm_repeat._formats.reader_state import VERSION
 from petastorm_repeat._opening import runtime_of
-from petastorm_repeat._order.ranges import Quotas
+from petastorm_repeat._order.global_state import reweighted
+from petastorm_repeat._order.maps.mixture import Quotas
 from petastorm_repeat._order.state import State
 from petastorm_repeat._runtime.runtime import Runtime
 
@@ -73,7 +74,7 @@ class Input:
             if origin and runtime.clock.given_seed is None and order.shard.count == 1:
                 state = replace(state, seed=origin["seed"])
             if origin and origin["quotas"] and origin["rows"] == _rows_digest(runtime):
-                state = order.adopted(replace(state, quotas=Quotas(*map(tuple, origin["quotas"]))))
+                state = reweighted(order, replace(state, quotas=Quotas(*map(tuple, origin["quotas"]))))
             runtime.set(state, resume=False)
 
     def resume(self, number: int, done: int, place: dict[str, Any] | None, state: Any) -> Any:
@@ -159,11 +160,12 @@ class Input:
         """All that the order of an epoch follows from."""
         origins = []
         for runtime in map(_runtime, self.ours):
-            state = runtime.pipeline.order.for_saving(runtime.clock.upcoming(0))
+            state = runtime.clock.upcoming(0)
+            quotas = runtime.pipeline.order.quotas(state)
             origins.append(
                 {
                     "seed": state.seed,
-                    "quotas": state.quotas and list(map(list, state.quotas)),
+                    "quotas": quotas and list(map(list, quotas)),
                     "rows": _rows_digest(runtime),
                     "shards": runtime.pipeline.order.shard.count,
                     "workers": getattr(self.outer, "num_workers", 0),

@@ -30,7 +30,7 @@ from petastorm_repeat._adapters.torch.ranks import (
 from petastorm_repeat._agreement import place_in_process_group
 from petastorm_repeat._checks import optional_whole_number, whole_number
 from petastorm_repeat._opening import fit_to_state, runtime_of
-from petastorm_repeat._order.shards import Part, part_bounds
+from petastorm_repeat._order.maps.shards import Part, part_bounds
 from petastorm_repeat._order.state import State
 from petastorm_repeat._runtime.pipeline import Pipeline
 from petastorm_repeat._runtime.runtime import Runtime, StateDict

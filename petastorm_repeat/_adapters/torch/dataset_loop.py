@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from petastorm_repeat._adapters.torch.converter import TorchConverter
-from petastorm_repeat._order.shards import Part
+from petastorm_repeat._order.maps.shards import Part
 from petastorm_repeat._order.state import State
 from petastorm_repeat._runtime.clock import Key, Loop
 from petastorm_repeat._runtime.cursor import Cursor

@@ -11,7 +11,6 @@ from typing import Any
 from petastorm_repeat._opening import open_foreign, runtime_of
 from petastorm_repeat._operators.batch import Batch
 from petastorm_repeat._operators.shuffle import WindowShuffle
-from petastorm_repeat._order.mixture import MixtureOrder
 from petastorm_repeat._order.options import Shuffle
 from petastorm_repeat._order.order import Order
 from petastorm_repeat._order.state import State
@@ -45,8 +44,8 @@ class Loop:
 
 
 class Loops:
-    def __init__(self, runtime: Runtime, pipeline: Pipeline, convert: Converter):
-        self.runtime, self.pipeline, self._convert = runtime, pipeline, convert
+    def __init__(self, runtime: Runtime, pipeline: Pipeline, convert: Converter, *, reads_on: bool = False):
+        self.runtime, self.pipeline, self._convert, self._reads_on = runtime, pipeline, convert, reads_on
         # The loop that was read last, and the last other one that was more than a peek.
         self.latest: Loop | None = None
         self._earlier: Loop | None = None
@@ -63,7 +62,12 @@ class Loops:
             # The two may go on side by side, and no other rank depends on it.
             clock.move_past(held.cursor.state)
         cursor = Cursor(
-            self.runtime, self.pipeline, convert or self._convert, clock.loaded, counts_peek=False
+            self.runtime,
+            self.pipeline,
+            convert or self._convert,
+            clock.loaded,
+            counts_peek=False,
+            reads_on=self._reads_on,
         )
         history, loop = cursor.begin(), Loop(cursor, clock.generation)
         last = self.pipeline.length(cursor.state)
@@ -176,7 +180,7 @@ def batched(pipeline: Pipeline, batch_size: int, capacity: int = 0) -> Pipeline:
 def in_storage_order(pipeline: Pipeline) -> Pipeline:
     """A mixture has no such order, and keeps its own."""
     order = pipeline.order
-    if isinstance(order, MixtureOrder):
+    if order.mixture is not None:
         return pipeline
     return replace(
         pipeline, order=Order(order.units, Shuffle(row_groups=False), replace(order.shard, virtual=0))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,17 +14,18 @@ from petastorm_repeat._adapters.torch.loops import Loops, load, open_reader
 from petastorm_repeat._adapters.torch.ranks import Ranks
 from petastorm_repeat._agreement import place_in_process_group
 from petastorm_repeat._checks import whole_number
-from petastorm_repeat._formats.reader_state import described, table_version_of, virtual_shards_of
+from petastorm_repeat._formats.reader_state import described, described_number
+from petastorm_repeat._opening import with_larger_windows
 from petastorm_repeat._operators.batch import Batch
 from petastorm_repeat._operators.bucket import BucketInRuns, bucket_field
 from petastorm_repeat._operators.drop_short_batch import DropShortBatch
 from petastorm_repeat._operators.fields import PADDING_FIELD
-from petastorm_repeat._order.global_order import GlobalOrder
+from petastorm_repeat._options import DEFAULT_SHUFFLE_BYTES, Bytes
 from petastorm_repeat._order.options import Remainder
 from petastorm_repeat._runtime.pipeline import Pipeline
 from petastorm_repeat._runtime.runtime import StateDict
 
-_PREFERRED_VIRTUAL_SHARDS = (32, 24, 48)
+_FROM_A_STATE = ("virtual_shards", "shuffle_buffer_size", "table_version")  # if they were left unset
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,7 @@ class LoaderOptions:
     bucket_by: str | None
     place: tuple[int, int] | None  # The rank and their number; None asks torch.distributed.
     virtual_shards: int | None
+    shuffle_buffer_size: int | None
     table_version: Any
     shard_remainder: Remainder | None
     has_flag: bool  # Batches have `is_padding` even if nothing pads, so a program runs on any setup.
@@ -51,7 +52,8 @@ class Chosen(NamedTuple):
 
     cur_shard: int
     shard_count: int
-    virtual_shards: int
+    virtual_shards: int | None  # None takes as many as fit.
+    shuffle_buffer_size: Any  # This and the version may be dicts, by the names of a mixture's sources.
     table_version: Any
     shard_remainder: Remainder
 
@@ -65,7 +67,7 @@ class ParquetLoader(LoopingLoader):
 
     Attributes:
         reader: The reader beneath it. Another takes its place when torch.distributed is set up, or when a
-            state needs other virtual shards or another version of the table.
+            state needs other virtual shards, another shuffle or another version of the table.
         batch_size: The rows in each of this rank's batches.
         options: The arguments of `make_parquet_loader` that shape its batches.
     """
@@ -142,12 +144,18 @@ class ParquetLoader(LoopingLoader):
                 has changed inside an epoch with `bucket_by`, or is more than the rows that are left.
         """
         self._current_loops()
-        options, chosen = self.options, self._chosen._replace(table_version=self.reader.table_version)
-        opened = chosen
-        if options.virtual_shards is None:
-            chosen = chosen._replace(virtual_shards=virtual_shards_of(state) or chosen.virtual_shards)
-        if options.table_version is None and None not in (chosen.table_version, table_version_of(state)):
-            chosen = chosen._replace(table_version=table_version_of(state))
+        options, chosen, own = (
+            self.options,
+            self._chosen,
+            self._loops.runtime.save(self._loops.runtime.clock.upcoming(1)),
+        )
+        opened = chosen = chosen._replace(**{name: _saved(own, name) for name in _FROM_A_STATE})
+        for name in (name for name in _FROM_A_STATE if getattr(options, name) is None):
+            ours, theirs = getattr(opened, name), _saved(state, name)
+            is_alike = type(ours) is type(theirs) and (
+                not isinstance(ours, dict) or ours.keys() == theirs.keys()
+            )
+            chosen = chosen._replace(**{name: theirs if is_alike else ours})
         if options.shard_remainder is None and described(state, "shard_remainder") == "pad":
             chosen = chosen._replace(shard_remainder="pad")
         if chosen != opened:
@@ -160,7 +168,7 @@ class ParquetLoader(LoopingLoader):
         self._ranks.note_load()
 
     def _finish(self, batch: Any) -> Any:
-        if self._must_keep_flag and not (isinstance(batch, Mapping) and PADDING_FIELD in batch):
+        if self._must_keep_flag and not _has_flag(batch):
             raise ValueError(
                 "With batch_size=1, a rank that is a row short gets a padding row, but collate_fn leaves out "
                 f"{PADDING_FIELD!r}. Return it in a dict, or pass drop_last=True. If you deal with that row "
@@ -172,7 +180,8 @@ class ParquetLoader(LoopingLoader):
         """A loader is often made before a trainer sets up torch.distributed, or tunes its batch size."""
         has_moved = self._chosen[:2] != (self.options.place or place_in_process_group())
         if has_moved or self._loops.pipeline.batch != Batch(self.batch_size):
-            clock, version = self._loops.runtime.clock, self.reader.table_version
+            clock = self._loops.runtime.clock
+            version = _saved(self._loops.runtime.save(clock.upcoming(1)), "table_version")
             if has_moved and self.options.table_version is None and version is not None:
                 version = self._ranks.agreement.first("table_version", version)
             self._open(self._choose(version))
@@ -185,9 +194,13 @@ class ParquetLoader(LoopingLoader):
     def _choose(self, table_version: Any) -> Chosen:
         options, size = self.options, whole_number("batch_size", self.batch_size, minimum=1)
         rank, ranks = options.place or place_in_process_group()
-        shards = options.virtual_shards or _virtual_shards_for(ranks, options.shuffle)
+        # With no shuffle, a single rank then reads in the order of storage.
+        shards = options.virtual_shards or (None if options.shuffle else ranks)
+        buffer_size = options.shuffle_buffer_size
+        if buffer_size is None:
+            buffer_size = Bytes(DEFAULT_SHUFFLE_BYTES) if options.shuffle else 0
         remainder = options.shard_remainder or ("pad" if size == 1 and ranks > 1 else "keep")
-        return Chosen(rank, ranks, shards, table_version, remainder)
+        return Chosen(rank, ranks, shards, buffer_size, table_version, remainder)
 
     def _open(self, chosen: Chosen) -> None:
         options, size = self.options, self.batch_size
@@ -196,9 +209,9 @@ class ParquetLoader(LoopingLoader):
         self._ranks.compare(
             runtime, batch_size=size, drop_last=options.drop_last, bucket_by=options.bucket_by
         )
-        pipeline = replace(runtime.pipeline, batch=Batch(size))
+        pipeline = with_larger_windows(replace(runtime.pipeline, batch=Batch(size)))
         order, shard = pipeline.order, pipeline.order.shard
-        if shard.remainder == "keep" and isinstance(order, GlobalOrder):
+        if shard.remainder == "keep":
             if size == 1 and order.units.total_rows % shard.count:
                 raise ValueError(
                     "With batch_size=1, a rank that is a row short has no batch to split, so it would miss a "
@@ -218,7 +231,11 @@ class ParquetLoader(LoopingLoader):
         convert = converter_for(pipeline, options, options.collate_fn)
         if self.reader is not None and self.reader is not reader:
             self.reader.stop()
-        self.reader, self._chosen, self._loops = reader, chosen, Loops(runtime, pipeline, convert)
+        self.reader, self._chosen, self._loops = (
+            reader,
+            chosen,
+            Loops(runtime, pipeline, convert, reads_on=options.shuffle),
+        )
         self._must_keep_flag = size == 1 and options.shard_remainder is None and _pads_a_rank(pipeline)
 
 
@@ -247,7 +264,7 @@ def loader_of_mixture(mixture: Any, options: LoaderOptions) -> ParquetLoader:
             f"{shard.remainder!r}."
         )
     shuffles = {name: open_reader(each, 1).pipeline.order.shuffle for name, each in mixture.readers.items()}
-    unshuffled = [name for name, each in shuffles.items() if not (each.rows or each.mixes_groups)]
+    unshuffled = [name for name, each in shuffles.items() if not (each.rows or each.joins_groups)]
     if options.shuffle and unshuffled:
         raise ValueError(
             f"A mixture's readers shuffle its rows, but {unshuffled} keep them in the order of storage. Give "
@@ -257,10 +274,26 @@ def loader_of_mixture(mixture: Any, options: LoaderOptions) -> ParquetLoader:
         options,
         place=(shard.index, shard.count),
         virtual_shards=shard.virtual,
+        shuffle_buffer_size=0,
+        table_version={},
         shard_remainder=shard.remainder,
         has_flag=False,
     )
     return ParquetLoader(partial(_already_open, mixture), options)
+
+
+def _saved(state: Any, name: str) -> Any:
+    """A number in a state's description, or a dict of a mixture's sources' numbers. None if it has none."""
+    sources = described(state, "mixture")
+    if name == "virtual_shards" or not isinstance(sources, list):
+        return described_number(state, name)
+    numbers = {str(source): described_number(state, f"{name} of {source!r}") for source in sources}
+    return {source: number for source, number in numbers.items() if number is not None} or None
+
+
+def _has_flag(batch: Any) -> bool:
+    """An NGram's batch has it in each step."""
+    return isinstance(batch, Mapping) and (PADDING_FIELD in batch or any(map(_has_flag, batch.values())))
 
 
 def _already_open(reader: Any, **_: Any) -> Any:
@@ -270,10 +303,3 @@ def _already_open(reader: Any, **_: Any) -> Any:
 def _pads_a_rank(pipeline: Pipeline) -> bool:
     shard = pipeline.order.shard
     return shard.remainder == "pad" and pipeline.order.units.total_rows % shard.count > 0
-
-
-def _virtual_shards_for(ranks: int, shuffle: bool) -> int:
-    if not shuffle:
-        return ranks  # A single rank then reads in the order of storage.
-    fitting = (count for count in _PREFERRED_VIRTUAL_SHARDS if count % ranks == 0)
-    return next(fitting, ranks * math.ceil(_PREFERRED_VIRTUAL_SHARDS[0] / ranks))

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from petastorm_repeat._columns.blocks.buffers import is_bytes, is_text
 from petastorm_repeat._columns.blocks.bundles import (
     BUNDLE_BYTES,
     bundles,
@@ -18,13 +19,11 @@ from petastorm_repeat._columns.blocks.bundles import (
     number_bytes,
     take_bundle,
 )
+from petastorm_repeat._sharing import share
 
 # An Arrow array (chunked or not), or a NumPy array whose first axis is the rows. Cells that cannot be
 # stacked (nulls, unequal shapes, Python objects) make a one-dimensional NumPy array of objects.
 Column: TypeAlias = Any
-
-# Runs jobs, perhaps in other threads, and gives their results in order.
-RunAll: TypeAlias = Callable[[Sequence[Callable[[], Any]]], list[Any]]
 
 FAILED_ROW = "_petastorm_repeat_row"  # An attribute, so that it survives the way from a worker process.
 
@@ -52,14 +51,12 @@ def each_row(function: Callable[[Any], Any], rows: Iterable[Any]) -> list[Any]:
     return results
 
 
-def run_here(jobs: Sequence[Callable[[], Any]]) -> list[Any]:
-    return [job() for job in jobs]
-
-
 @dataclass(frozen=True)
 class Block:
     columns: Mapping[str, Column]
     num_rows: int
+
+    is_pending = False
 
     @classmethod
     def from_table(cls, table: pa.Table) -> Block:
@@ -67,20 +64,23 @@ class Block:
 
     @classmethod
     def concat(cls, blocks: Sequence[Block]) -> Block:
-        first, *rest = [block for block in blocks if block.num_rows] or blocks[:1]
-        return first.followed_by(rest) if rest else first
+        blocks = [block for block in blocks if block.num_rows] or blocks[:1]
+        kind = next((block for block in blocks if block.is_pending), blocks[0])
+        return kind.end_to_end(blocks) if len(blocks) > 1 else blocks[0]
 
-    def followed_by(self, blocks: Sequence[Block]) -> Block:
-        columns = {name: _concat([block.columns[name] for block in (self, *blocks)]) for name in self.columns}
-        return Block(columns, self.num_rows + sum(block.num_rows for block in blocks))
+    @classmethod
+    def end_to_end(cls, blocks: Sequence[Block]) -> Block:
+        columns = {name: _concat([block.columns[name] for block in blocks]) for name in blocks[0].columns}
+        return Block(columns, sum(block.num_rows for block in blocks))
 
     @property
     def nbytes(self) -> int:
-        return self._nbytes
+        return sum(self.sizes.values())
 
     @cached_property
-    def _nbytes(self) -> int:
-        return sum(map(_nbytes, self.columns.values()))
+    def sizes(self) -> dict[str, int]:
+        """The bytes of each column."""
+        return {name: _nbytes(column) for name, column in self.columns.items()}
 
     def slice(self, start: int, stop: int | None = None) -> Block:
         stop = self.num_rows if stop is None else min(stop, self.num_rows)
@@ -89,24 +89,31 @@ class Block:
             return self
         return Block({name: column[start:stop] for name, column in self.columns.items()}, stop - start)
 
-    def take(self, rows: np.ndarray, run: RunAll = run_here) -> Block:
-        return self.take_each([rows], run)[0]
+    def take(self, rows: np.ndarray) -> Block:
+        return self.take_each([rows])[0]
 
-    def take_each(self, selections: Sequence[np.ndarray], run: RunAll = run_here) -> list[Block]:
+    def take_each(self, selections: Sequence[np.ndarray]) -> list[Block]:
         """Gather several selections, joining each column's chunks only once and while they are in cache."""
         index_type = np.uint32 if self.num_rows < 2**32 else np.int64  # Half the traffic.
         indices = [rows.astype(index_type, copy=False) for rows in selections]
         jobs = [partial(_take_each, bundle, indices) for bundle in bundles(self.columns)]
         is_worth_threads = len(jobs) > 1 and self.nbytes > 2 * BUNDLE_BYTES
         gathered = [dict.fromkeys(self.columns) for _ in selections]
-        for taken in (run if is_worth_threads else run_here)(jobs):
+        for taken in share(jobs) if is_worth_threads else (job() for job in jobs):
             for columns, some in zip(gathered, taken, strict=True):
                 columns.update(some)
         return [Block(columns, len(rows)) for columns, rows in zip(gathered, selections, strict=True)]
 
-    def moved(self) -> Block:
-        """With its values in the order of its rows, which only an `Unmoved` block has put off."""
-        return self
+    def unmoved(self) -> tuple[Block, np.ndarray | None]:
+        """The values as they lie, and which of their rows the block has. None is all, in that order."""
+        return self, None
+
+    def moved(self, *, alone: bool = False) -> Block:
+        """With its values in the order of its rows. If `alone`, nobody else holds its Arrow numbers."""
+        shared = (
+            {name: column for name, column in self.columns.items() if _has_numbers(column)} if alone else {}
+        )
+        return self.with_columns({name: _copy(column) for name, column in shared.items()}) if shared else self
 
     def joined(self) -> Block:
         """With each column of numbers in one piece."""
@@ -172,6 +179,14 @@ def _take(whole: Column, rows: np.ndarray) -> Column:
     if isinstance(whole, np.ndarray):
         return whole.take(rows, 0)
     return pc.take(whole, pa.array(rows), boundscheck=False)
+
+
+def _has_numbers(column: Column) -> bool:
+    return not isinstance(column, np.ndarray) and not (is_text(column.type) or is_bytes(column.type))
+
+
+def _copy(column: Column) -> Column:
+    return pa.concat_arrays(getattr(column, "chunks", [column]))
 
 
 def _concat(parts: list[Column]) -> Column:

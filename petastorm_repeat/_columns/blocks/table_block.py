@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import pyarrow as pa
 
@@ -44,6 +45,13 @@ class TableBlock(Block):
     def nbytes(self) -> int:
         return sum(self.columns.widths.values()) * self.num_rows + self.columns.others.nbytes
 
+    @cached_property
+    def sizes(self) -> dict[str, int]:
+        own, others = self.columns, self.columns.others.sizes
+        return {
+            name: others[name] if name in others else own.widths[name] * self.num_rows for name in own.names
+        }
+
     def slice(self, start: int, stop: int | None = None) -> Block:
         own, others = self.columns, self.columns.others.slice(start, stop)
         if others is own.others:
@@ -65,10 +73,10 @@ class TableBlock(Block):
         names = tuple(dict.fromkeys([*own.names, *columns]))
         return TableBlock(replace(own, names=names, others=own.others.with_columns(columns)), self.num_rows)
 
-    def followed_by(self, blocks: Sequence[Block]) -> Block:
-        parts = [block.columns for block in (self, *blocks) if isinstance(block, TableBlock)]
-        own = self.columns
-        if len(parts) <= len(blocks) or not all(part.table.schema.equals(own.table.schema) for part in parts):
-            return super().followed_by(blocks)
+    @classmethod
+    def end_to_end(cls, blocks: Sequence[Block]) -> Block:
+        own, *rest = parts = [block.columns for block in blocks if isinstance(block, TableBlock)]
+        if len(parts) < len(blocks) or not all(part.table.schema.equals(own.table.schema) for part in rest):
+            return super().end_to_end(blocks)
         table, others = pa.concat_tables([p.table for p in parts]), Block.concat([p.others for p in parts])
         return TableBlock(replace(own, table=table, others=others), others.num_rows)

@@ -1,4 +1,4 @@
-"""Forms an NGram's windows from the rows of one unit."""
+"""Forms an NGram's windows from the rows of one unit, as Petastorm does. Their number is not known."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class FormNGrams(BlockOperator):
     rows: Decode
 
     step = "ngram"
-    keeps_length = may_be_counted = False
+    keeps_length = False
     needs_whole_units = True
 
     def __call__(self, block: Block, check_running: CheckRunning) -> Block:

@@ -72,6 +72,17 @@ class Leaf(NamedTuple):
         """If not, asking for the chunk's statistics makes pyarrow abort the process."""
         return self.has_known_width and chunk.physical_type == self.physical_type
 
+    def bytes_in_memory(self, chunk: pq.ColumnChunkMetaData) -> int:
+        if chunk.physical_type != self.physical_type:
+            raise ValueError("a column's type in its footer differs from that in its schema")
+        stored = chunk.total_uncompressed_size
+        if self.physical_type != "BYTE_ARRAY":
+            stored = 0
+        elif chunk.has_dictionary_page and (known := chunk.statistics) is not None and known.has_min_max:
+            # A dictionary holds each value once; the two that the footer shows stand for all.
+            stored = max(stored, known.num_values * (len(known.min_raw) + len(known.max_raw)) // 2)
+        return stored + chunk.num_values * self.width
+
 
 class Derived(pa.ExtensionType):
     """In a layout, wraps the type of a column that is not delivered as stored. No statistics describe it."""
@@ -161,19 +172,9 @@ class Layout:
         return chunk.statistics if self.leaves[leaf].describes(chunk) else None
 
     def bytes_in_memory(self, group: pq.RowGroupMetaData) -> int:
-        total = group.num_rows * self.fixed_row_bytes
-        for index in self.varying_leaves:
-            chunk, leaf = group.column(index), self.leaves[index]
-            if chunk.physical_type != leaf.physical_type:
-                raise ValueError("a column's type in its footer differs from that in its schema")
-            stored = chunk.total_uncompressed_size
-            if leaf.physical_type != "BYTE_ARRAY":
-                stored = 0
-            elif chunk.has_dictionary_page and (known := chunk.statistics) is not None and known.has_min_max:
-                # A dictionary holds each value once; the two that the footer shows stand for all.
-                stored = max(stored, known.num_values * (len(known.min_raw) + len(known.max_raw)) // 2)
-            total += stored + chunk.num_values * leaf.width
-        return min(max(total, 0), 2**62)
+        """Of all its columns. It is part of a seed's order."""
+        varying = (self.leaves[index].bytes_in_memory(group.column(index)) for index in self.varying_leaves)
+        return min(max(group.num_rows * self.fixed_row_bytes + sum(varying), 0), 2**62)
 
 
 class Layouts:

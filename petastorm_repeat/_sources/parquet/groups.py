@@ -4,16 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from functools import partial
+from itertools import chain, pairwise
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from petastorm_repeat._sharing import crew_size, share
+from petastorm_repeat._sources.base import Pace, TooLarge
 from petastorm_repeat._sources.parquet.footer import Layout, open_reader
 from petastorm_repeat._sources.stores.file_bytes import Source
 
-STREAM_BUFFERS = 32 << 20  # shared among a streamed group's columns
+_LEAST_BUFFER_BYTES, _MOST_BUFFER_BYTES = 16 << 10, 8 << 20  # for each column that is read in pieces
+_THREAD_BYTES = 16 << 20  # A group has a thread for each such part of its columns.
 _READ_AT_ONCE_BYTES = 1 << 20
 # Only decoding tells how large text is, so it is decoded in steps. A step may still meet larger rows.
 _FIRST_STEP_ROWS, _MOST_STEP_ROWS, _STEP_BYTES = 256, 4096, 8 << 20
@@ -26,10 +30,6 @@ class UnfitValueError(ValueError):
     """The file is sound, but a value cannot be delivered. The message has the column and the remedy."""
 
 
-class TooLarge(Exception):
-    """The columns would take more memory than the caller allows."""
-
-
 @dataclass(frozen=True)
 class Projection:
     """How files of one layout give some columns. Worked out once, not for each row group."""
@@ -39,6 +39,7 @@ class Projection:
     leaves: list[int]
     int96_leaves: list[int]
     text_leaves: frozenset[int]  # and binary ones
+    varying_leaves: frozenset[int]  # those, and the leaves of lists
     is_as_stored: bool
     int96_unit: str
     old_calendar: list[str]  # the columns whose early times may be in it
@@ -62,7 +63,8 @@ class Projection:
                 layout.leaves[leaf].physical_type in layout.notes.old_calendar.physical_types for leaf in each
             )
         ]
-        return cls(schema, leaves_of, leaves, int96, text, as_stored, int96_unit, old_calendar)
+        varying = frozenset(layout.varying_leaves).intersection(leaves)
+        return cls(schema, leaves_of, leaves, int96, text, varying, as_stored, int96_unit, old_calendar)
 
 
 @dataclass(frozen=True)
@@ -75,19 +77,18 @@ class GroupReader:
     def read(self, most_bytes: int | None = None) -> pa.Table:
         self.source.prefetch(self._byte_ranges())
         self._check_int96()
-        table = self._read(most_bytes)
+        table = _side_by_side(share([partial(self._read, some, most_bytes) for some in self._split(1)]))
         self._check_rows(table.num_rows)
         return table
 
-    def stream(self, batch_rows: int, buffers: int) -> Iterator[pa.Table]:
-        leaves, rows = self.projection.leaves, 0
-        buffer_size = min(max(buffers // len(leaves), 64 << 10), 8 << 20)
-        self._check_int96(buffer_size)
-        reader = self._reader(buffer_size)
-        for batch in self._batches(reader, leaves, batch_rows):
-            rows += batch.num_rows
-            yield pa.Table.from_batches([batch])
-        self._check_rows(rows)
+    def stream(self, pace: Pace, buffer_bytes: int, streams: int) -> Iterator[pa.Table]:
+        buffer_size = min(
+            max(buffer_bytes // len(self.projection.leaves), _LEAST_BUFFER_BYTES), _MOST_BUFFER_BYTES
+        )
+        self._check_int96(max(buffer_size, 1 << 20))
+        yield from self._steps(
+            [(self._reader(buffer_size), list(chain(*some))) for some in self._split(streams)], pace
+        )
 
     def damaged_column(self) -> str | None:
         """After a failure, the first column that cannot be decoded alone."""
@@ -108,10 +109,21 @@ class GroupReader:
             coerce_int96_timestamp_unit=int96_unit or self.projection.int96_unit,
         )
 
-    def _read(self, most_bytes: int | None) -> pa.Table:
+    def _split(self, streams: int) -> list[list[list[int]]]:
+        """The leaves of each column, for each of the threads that decode the group."""
+        columns, nbytes = (
+            list(self.projection.leaves_of.values()),
+            self.metadata.row_group(self.index).total_byte_size,
+        )
+        wanted = nbytes * len(self.projection.leaves) // self.metadata.num_columns
+        # Past 2 GB, pyarrow may end a step early in one column and not in another.
+        ways = min(crew_size() // streams, len(columns), wanted // _THREAD_BYTES) if nbytes < 1 << 31 else 1
+        edges = [len(columns) * way // max(ways, 1) for way in range(max(ways, 1) + 1)]
+        return [columns[first:last] for first, last in pairwise(edges)]
+
+    def _read(self, columns: list[list[int]], most_bytes: int | None) -> pa.Table:
         """A few columns at a time: the decoder keeps every column's scratch space until it returns."""
         reader = self._reader()
-        columns = list(self.projection.leaves_of.values())
         column_bytes = self.metadata.row_group(self.index).total_byte_size // self.metadata.num_columns
         at_once = max(_READ_AT_ONCE_BYTES // max(column_bytes, 1), 1)
         tables: list[pa.Table] = []
@@ -122,10 +134,7 @@ class GroupReader:
                 most_bytes -= measured(tables[-1])
             else:
                 tables.append(reader.read_row_group(self.index, leaves, use_threads=False))
-        if len(tables) == 1:
-            return tables[0]
-        schema = pa.schema([field for table in tables for field in table.schema])
-        return pa.Table.from_arrays([column for table in tables for column in table.columns], schema=schema)
+        return _side_by_side(tables)
 
     def _may_expand(self, leaf: int) -> bool:
         """Whether the text may be much larger than its pages."""
@@ -136,26 +145,31 @@ class GroupReader:
 
     def _read_within(self, reader: pq.ParquetReader, leaves: list[int], most_bytes: int) -> pa.Table:
         """Gives up as soon as the rows so far show that the group would be too large."""
-        total, batches, rows, nbytes = self.metadata.row_group(self.index).num_rows, [], 0, 0
-        for batch in self._batches(reader, leaves, total):
-            batches.append(batch)
-            rows, nbytes = rows + batch.num_rows, nbytes + measured(batch)
+        total, tables, rows, nbytes = self.metadata.row_group(self.index).num_rows, [], 0, 0
+        for table in self._steps([(reader, leaves)], Pace(total)):
+            tables.append(table)
+            rows, nbytes = rows + table.num_rows, nbytes + measured(table)
             if nbytes * total > most_bytes * rows:
                 raise TooLarge
-        self._check_rows(rows)
-        return pa.Table.from_batches(batches)
+        return pa.concat_tables(tables)
 
-    def _batches(self, reader: pq.ParquetReader, leaves: list[int], rows: int) -> Iterator[pa.RecordBatch]:
-        """Of at most that many rows. Where their size varies, each is sized by the one before."""
-        varies = not self.projection.text_leaves.isdisjoint(leaves) or any(
-            self.metadata.schema.column(leaf).max_repetition_level for leaf in leaves
-        )
-        first = min(rows, _FIRST_STEP_ROWS) if varies else rows
-        for batch in reader.iter_batches(first, [self.index], leaves, use_threads=False):
+    def _steps(self, readers: list[tuple[pq.ParquetReader, list[int]]], pace: Pace) -> Iterator[pa.Table]:
+        """Of at most `pace.rows`. Where the rows' size varies, each step is sized by the one before."""
+        varies = any(not self.projection.varying_leaves.isdisjoint(leaves) for _, leaves in readers)
+        first, most, rows = min(pace.rows, _FIRST_STEP_ROWS) if varies else pace.rows, 1 << 30, 0
+        steps = [
+            each.iter_batches(first, [self.index], leaves, use_threads=False) for each, leaves in readers
+        ]
+        while all(batches := share([partial(next, each, None) for each in steps])):
+            made = [_side_by_side([pa.Table.from_batches([batch]) for batch in batches])]
+            rows += made[0].num_rows
             if varies:
-                fitting = _STEP_BYTES * batch.num_rows // max(measured(batch), 1)
-                reader.set_batch_size(max(min(fitting, rows, _MOST_STEP_ROWS), 1))
-            yield batch
+                most = min(_STEP_BYTES * made[0].num_rows // max(measured(made[0]), 1), _MOST_STEP_ROWS)
+            del batches
+            yield made.pop()  # So that nothing here keeps it alive.
+            for reader, _ in readers:
+                reader.set_batch_size(max(min(pace.rows, most), 1))
+        self._check_rows(rows)
 
     def _byte_ranges(self) -> Iterator[tuple[int, int]]:
         group = self.metadata.row_group(self.index)
@@ -189,16 +203,27 @@ class GroupReader:
                     )
 
 
-def measured(table: pa.Table | pa.RecordBatch) -> int:
+def _side_by_side(tables: Sequence[pa.Table]) -> pa.Table:
+    if len(tables) == 1:
+        return tables[0]
+    schema = pa.schema([field for table in tables for field in table.schema])
+    return pa.Table.from_arrays([column for table in tables for column in table.columns], schema=schema)
+
+
+def measured(table: pa.Table) -> int:
     """Its bytes, once dictionaries are decoded."""
-    chunks = (chunk for column in table.columns for chunk in getattr(column, "chunks", [column]))
-    return sum(map(_decoded_bytes, chunks))
+    coded = [
+        table.column(n) for n, kind in enumerate(table.schema.types) if isinstance(kind, pa.DictionaryType)
+    ]
+    return table.get_total_buffer_size() + sum(
+        _decoded_bytes(chunk) for each in coded for chunk in each.chunks
+    )
 
 
-def _decoded_bytes(array: pa.Array) -> int:
-    if not isinstance(array, pa.DictionaryArray) or array.type.value_type not in (pa.string(), pa.binary()):
-        return array.get_total_buffer_size()
-    return 8 * len(array) + (pc.sum(pc.binary_length(array.dictionary).take(array.indices)).as_py() or 0)
+def _decoded_bytes(array: pa.DictionaryArray) -> int:
+    if array.type.value_type not in (pa.string(), pa.binary()):
+        return 0
+    return 4 * len(array) + (pc.sum(pc.binary_length(array.dictionary).take(array.indices)).as_py() or 0)
 
 
 def _leaf_values(array: pa.Array) -> pa.Array:

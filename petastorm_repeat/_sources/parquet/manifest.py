@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import cached_property, singledispatch
 from itertools import chain
@@ -14,20 +14,16 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from petastorm_repeat._columns.types.problems import check_readable, with_refusal, with_remarks
+from petastorm_repeat._sources.base import GroupSize, Pace, TooLarge
 from petastorm_repeat._sources.layouts.listing import Listing
 from petastorm_repeat._sources.layouts.sidecar import check_counts
 from petastorm_repeat._sources.parquet.faults import explain
 from petastorm_repeat._sources.parquet.folder_columns import folders_agree
 from petastorm_repeat._sources.parquet.footer import Footer, Layout, Layouts, read_footer
-from petastorm_repeat._sources.parquet.groups import (
-    STREAM_BUFFERS,
-    GroupReader,
-    Projection,
-    TooLarge,
-    UnfitValueError,
-)
+from petastorm_repeat._sources.parquet.groups import GroupReader, Projection, UnfitValueError
 from petastorm_repeat._sources.parquet.old_calendar import UnknownZoneError, rebased
 from petastorm_repeat._sources.parquet.schemas import Described, meant_columns, unify, widened
+from petastorm_repeat._sources.parquet.sizes import group_size
 from petastorm_repeat._sources.parquet.spellings import case_conflicts
 from petastorm_repeat._sources.parquet.writers import pandas_types
 from petastorm_repeat._sources.stores.file_bytes import DataFile, changed, reopen
@@ -151,6 +147,11 @@ class Manifest:
         """Where these rows of what `read` gives stand in the stored group."""
         return rows
 
+    def has_deletes(self, group: int) -> bool:
+        return (
+            self._footers[self.group_file[group]].group_rows[self.group_index[group]] > self.group_rows[group]
+        )
+
     def address(self, group: int, row: int) -> tuple[str, int]:
         """The file of a row of what `read` gives, and its place there."""
         number = self.group_file[group]
@@ -179,25 +180,37 @@ class Manifest:
             return self._complete(group, projection, table, rows)
 
     def stream(
-        self, group: int, columns: Sequence[str], batch_rows: int, buffers: int = STREAM_BUFFERS
-    ) -> Iterator[pa.Table]:
-        """What `read` gives, in tables of at most `batch_rows` rows, without ever holding the whole group."""
-        projection, rows = self._projection(group, columns), int(self.group_rows[group])
+        self,
+        group: int,
+        columns: Sequence[str],
+        pace: Pace | int,
+        buffer_bytes: int = 32 << 20,
+        streams: int = 1,
+    ) -> Generator[pa.Table, None, None]:
+        """What `read` gives, in tables of at most that many stored rows. It never holds the whole group."""
+        projection, rows, start = self._projection(group, columns), int(self.group_rows[group]), 0
+        pace = pace if isinstance(pace, Pace) else Pace(pace)
         if not projection.leaves or not rows:
-            for start in range(0, rows, batch_rows):
-                yield self._complete(group, projection, None, min(batch_rows, rows - start), start)
+            while step := min(pace.rows, rows - start):
+                yield self._complete(group, projection, None, step, start)
+                start += step
             return
         with self._open(group, projection) as reader:
-            start = 0
-            for table in reader.stream(batch_rows, buffers):
+            # A local file is read fastest with no buffer, and a store with few requests.
+            for table in reader.stream(pace, 0 if self.listing.is_local else buffer_bytes, streams):
                 reader.source.check_unchanged()
                 table = self._in_todays_calendar(group, projection, table)
-                yield self._complete(group, projection, table, table.num_rows, start)
+                made = [self._complete(group, projection, table, table.num_rows, start)]
                 start += table.num_rows
+                del table
+                yield made.pop()  # So that nothing here keeps it alive.
 
-    def leaves_read(self, group: int, columns: Sequence[str]) -> int:
-        """How many of the file's own columns hold these."""
-        return len(self._projection(group, columns).leaves)
+    def size_of(self, group: int, columns: Sequence[str]) -> GroupSize:
+        projection, number = self._projection(group, columns), int(self.group_file[group])
+        leaves = {leaf: self._footers[number].layout.leaves[leaf] for leaf in projection.leaves}
+        size = group_size(self.file_metadata(number), int(self.group_index[group]), leaves)
+        unstored = len(columns) - len(projection.leaves_of) + 1  # with each row's number
+        return size._replace(decoded=size.decoded + 8 * unstored * int(self.group_rows[group]))
 
     def lost_indexes(self) -> dict[str, str]:
         """The names of pandas indexes whose values no footer can give, each with such a file."""

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Callable, Generator, Iterator, Sequence
-from functools import partial
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
 
 import numpy as np
 import pyarrow as pa
@@ -17,24 +18,30 @@ from petastorm_repeat._operators.base import Workers
 from petastorm_repeat._operators.fields import PADDING_FIELD, PASS_KEY, STORED_ROW, Fields
 from petastorm_repeat._operators.filter import Filter
 from petastorm_repeat._options import ReaderOptions
+from petastorm_repeat._order.addresses import NOTHING_OMITTED, Span, Units
 from petastorm_repeat._order.randomness import Purpose, bits
-from petastorm_repeat._order.shards import Units
-from petastorm_repeat._order.spans import NOTHING_OMITTED, Span
-from petastorm_repeat._sources.base import Oversized, Read, Rows, Source
+from petastorm_repeat._schema.unischema import UnischemaField
+from petastorm_repeat._sources.base import (
+    NO_ROWS,
+    GroupSize,
+    Oversized,
+    Pace,
+    RowGroups,
+    Rows,
+    TooLarge,
+    span_limit,
+)
 from petastorm_repeat._sources.cache.base import CacheBase
-from petastorm_repeat._sources.parquet.groups import STREAM_BUFFERS, TooLarge
-from petastorm_repeat._sources.parquet.open_group import NO_ROWS, OpenGroup, spilled
 from petastorm_repeat._sources.parquet.selection import Selection
 
 # Both are part of a seed's order.
 LARGE_GROUP_BYTES = 256 << 20
 PIECE_BYTES = 32 << 20
-_MOST_PIECE_BYTES = 128 << 20  # Pieces have equal numbers of rows, but the rows may differ in size.
-_OPEN_GROUPS_BYTES, _LEAST_SHARE_BYTES = 640 << 20, 4 << 20
-_OPEN_COLUMN_BYTES = 2 << 20  # A decoder holds a page and a dictionary, and writers allow each 1 MB.
 
 
-class ParquetSource(Source):
+class ParquetSource(RowGroups):
+    """Spans count stored rows, or the selected ones once the source is `counted`."""
+
     def __init__(
         self,
         selection: Selection,
@@ -47,48 +54,101 @@ class ParquetSource(Source):
         self._selection, self._fields, self._filter, self._options = selection, fields, row_filter, options
         self._manifest, self._workers, self._cache = selection.manifest, workers, cache
         rows, group_bytes = self._manifest.group_rows, self._manifest.group_bytes
-        self._first_row = np.cumsum(rows) - rows
+        self.files, self._first_row = self._manifest.group_file, np.cumsum(rows) - rows
         self._kinds: dict[tuple[str, ...], tuple[dict[str, int], list[str]]] = {}
-        self._may_split = fields.ngram is None  # An NGram must see a whole group.
-        self._is_large = (group_bytes > LARGE_GROUP_BYTES) & self._may_split
-        piece_rows = np.where(self._is_large, PIECE_BYTES * rows // np.maximum(group_bytes, 1), rows)
+        self._most_bytes = span_limit(options.memory_limit)
+        in_pieces = (group_bytes > LARGE_GROUP_BYTES) & (fields.ngram is None)  # Windows have no pieces.
+        piece_rows = np.where(in_pieces, PIECE_BYTES * rows // np.maximum(group_bytes, 1), rows)
+        self._is_large = (in_pieces | (group_bytes > self._most_bytes)) & ~selection.is_ruled_out
         self.units = Units(rows * selection.is_kept, np.maximum(piece_rows, 1))
-        # When lengths must be equal, spans count selected rows; otherwise they count stored rows.
-        self._counts_selected_rows, self.counts_are_live = False, not selection.is_undecided.any()
-        if options.shard.is_counted:
-            self._count_selected_rows()
+        self._masks: dict[
+            int, np.ndarray
+        ] = {}  # Once it is counted, a bit for each row that had to be asked.
+        self.counts_are_live = not selection.is_undecided.any()
         files, digest = len(self._manifest.files), self._manifest.fingerprint[:16]
         self.fingerprint = f"{int(rows.sum())} rows in {files} files, {digest}"
         # Of all columns, with the 16 that a row's number and its place in a permutation take.
         self.bytes_per_row = 16 + float(group_bytes.sum() / max(rows.sum(), 1))
 
-    def start_reading(self) -> Callable[[Span], Read]:
-        large: OpenGroup | None = None
-        kept_open: dict[tuple[int, int], OpenGroup] = {}  # by the group, and the row at which it stands
+    def counted(self) -> ParquetSource:
+        if self.counts_are_live:
+            return self
+        groups = np.flatnonzero(self._selection.is_undecided & ~self._selection.is_ruled_out).tolist()
+        asked_twice = [group for group in groups if self._selection.needs_predicate[group]][:1]
+        scanned = self._workers.map(partial(self._scan, group) for group in groups + asked_twice)
+        source, masks = copy.copy(self), dict(zip(groups, scanned, strict=False))
+        if any(masks[group][1].tobytes() != scanned[-1][1].tobytes() for group in asked_twice):
+            raise ValueError(
+                "The predicate must keep the same rows each time, but in "
+                f"{self._manifest.describe(asked_twice[0])} it did not. Make it depend on the row alone."
+            )
+        rows = self.units.rows * ~self._selection.is_ruled_out
+        rows[groups] = [count for count, _ in masks.values()]
+        vars(source).pop("footprint", None)
+        vars(source).update(units=Units(rows, self.units.piece_rows), counts_are_live=True)
+        vars(source).update(_masks={group: mask for group, (_, mask) in masks.items()})
+        return source
 
-        def read(span: Span) -> Read:
-            nonlocal large
-            if self._selection.is_ruled_out[span.unit]:
-                return (lambda: NO_ROWS), 0
-            group_bytes = int(self._manifest.group_bytes[span.unit])
-            opened = None if span.is_padding else kept_open.pop((span.unit, span.start), None)
-            if opened or span.goes_on:
-                opened = opened or OpenGroup(span.unit, self._kept_open(span))
-                if span.goes_on:
-                    kept_open[span.unit, span.stop] = opened
-                nbytes = group_bytes * (span.stop - span.start) // int(self._manifest.group_rows[span.unit])
-                rows = opened.rows_later(span.start, span.stop, _MOST_PIECE_BYTES)
-                return lambda: self._finish(rows(), span), nbytes
-            if not self._is_large[span.unit]:
-                large = None
-                return partial(self._load, span), group_bytes
-            # A large group's pieces must be read in order, so that is not left to the workers.
-            if large is None or large.group != span.unit or large.position > span.start:
-                large = OpenGroup(span.unit, self._stream(span.unit))
-            block = large.rows(span.start, span.stop, _MOST_PIECE_BYTES)
-            return partial(self._finish, block, span), 0 if block is None else block.nbytes
+    def narrowed(self, fields: Sequence[UnischemaField]) -> ParquetSource:
+        """The same rows, with only these fields."""
+        source = copy.copy(self)
+        vars(source).update(_fields=replace(self._fields, selected=tuple(fields)))
+        return source
 
-        return read
+    def read(self, span: Span) -> Rows:
+        group, deciding = span.unit, self._deciding_columns(span.unit)
+        if self._selection.is_ruled_out[group]:
+            return NO_ROWS
+        try:
+            if self._is_large[group] and self.size_of(group).decoded > self._most_bytes:
+                raise TooLarge
+            if not deciding:
+                block = self.finished(self.whole(group, self._most_bytes).slice(span.start, span.stop), span)
+            else:  # The other columns are read only if a row is selected.
+                block = self._read(group, deciding, self._most_bytes).slice(span.start, span.stop)
+                if not len(rows := self._selected_rows(block, group)):
+                    return NO_ROWS
+                names = [name for name in self._fields.stored_names if name not in deciding]
+                others = self._read(group, names, self._most_bytes).slice(span.start, span.stop)
+                return self._prepare(block.with_columns(others.columns).take(rows), span)
+        except TooLarge:
+            return self._oversized(span)
+        # A slice would keep its whole row group in memory.
+        is_small = 2 * (span.stop - span.start) <= self.units.rows[group]
+        return block.compacted() if is_small and isinstance(block, Block) else block
+
+    @cached_property
+    def footprint(self) -> tuple[GroupSize, int]:
+        stored = self._manifest.group_bytes * (self.units.rows / np.maximum(self._manifest.group_rows, 1))
+        size = self.size_of(largest := int(np.argmax(stored + (self.units.rows > 0))))
+        return size, max(int(size.decoded * stored.sum() / max(stored[largest], 1)), size.decoded)
+
+    def size_of(self, unit: int) -> GroupSize:
+        size, share = (
+            self._manifest.size_of(unit, self._columns(unit)),
+            self.units.rows[unit] / self._manifest.group_rows[unit],
+        )
+        return size._replace(decoded=int(size.decoded * share))
+
+    def is_large(self, unit: int) -> bool:
+        return bool(self._is_large[unit])
+
+    def whole(self, unit: int, most_bytes: int) -> Block:
+        if unit in self._masks and self._is_large[unit]:  # Its selected rows may be far fewer.
+            return Block.concat(list(self.pieces(unit, PIECE_BYTES, 1, Pace(self._piece_rows(unit)))))
+        return _masked(self._read(unit, self._columns(unit), most_bytes), self._masks.get(unit), 0)
+
+    def pieces(self, unit: int, buffer_bytes: int, streams: int, pace: Pace) -> Generator[Block, None, None]:
+        return self._pieces(unit, self._columns(unit), pace, self._masks.get(unit), buffer_bytes, streams)
+
+    def finished(self, block: Block | None, span: Span) -> Rows:
+        if block is None:
+            return self._oversized(span)
+        if self._deciding_columns(span.unit):
+            block = block.take(self._selected_rows(block, span.unit))
+        if span.omitted != NOTHING_OMITTED:
+            block = block.take(np.delete(np.arange(block.num_rows), span.omitted - span.start))
+        return self._prepare(block, span)
 
     def locate(self, block: Block, row: int | None) -> str:
         if STORED_ROW not in block.columns or not block.num_rows:
@@ -107,93 +167,41 @@ class ParquetSource(Source):
         group = int(np.searchsorted(self._first_row, row_id, side="right")) - 1
         return self._manifest.address(group, row_id - int(self._first_row[group]))
 
-    def counted(self) -> Source:
-        if self._counts_selected_rows:
-            return self
-        source = copy.copy(self)
-        source.units = Units(self.units.rows.copy(), self.units.piece_rows)
-        source._count_selected_rows()  # noqa: SLF001
-        return source
-
     def release(self) -> None:
         self._manifest.release()
 
-    def _load(self, span: Span) -> Rows:
-        try:
-            if self._counts_selected_rows:
-                block = self._complete(self._read_selected(span.unit).slice(span.start, span.stop), span)
-            else:
-                block = self._prepare(self._read_selected(span.unit, span.start, span.stop), span)
-        except TooLarge:
-            return self._oversized(span)
-        # A slice would keep its whole row group in memory.
-        return block.compacted() if 2 * (span.stop - span.start) <= self.units.rows[span.unit] else block
-
-    def _finish(self, block: Block | None, span: Span) -> Rows:
-        return self._oversized(span) if block is None else self._complete(block, span)
-
-    def _kept_open(self, span: Span) -> Iterator[Block]:
-        """The span's group, within its share of the memory for a worker's virtual shards."""
-        group, shard = span.unit, self._options.shard
-        share = max(_OPEN_GROUPS_BYTES * shard.count // (shard.virtual or shard.count), _LEAST_SHARE_BYTES)
-        share, group_bytes = min(share, 4 * PIECE_BYTES), int(self._manifest.group_bytes[group])
-        with contextlib.suppress(TooLarge):
-            if group_bytes <= min(share, PIECE_BYTES) and self._counts_selected_rows:
-                yield self._read_selected(group)
-                return
-        rows = max(int(self._manifest.group_rows[group]) * (share // 4) // max(group_bytes, 1), 1)
-        if (
-            self._manifest.leaves_read(group, self._columns_to_stream(group)) * _OPEN_COLUMN_BYTES
-            <= share // 2
-        ):
-            yield from self._stream(group, rows, share // 4)
-        else:
-            most = self.units.total_rows // max(shard.virtual, 1) + 1  # in a virtual shard
-            yield from spilled(self._stream(group, rows), span.start, span.start + most)
-
     def _oversized(self, span: Span) -> Oversized:
-        rows = self._select_in_pieces(span.unit)
-        if self._counts_selected_rows:
-            numbers = Block({STORED_ROW: rows}, len(rows)).slice(span.start, span.stop)
-            rows = self._without_omitted(numbers, span).columns[STORED_ROW]
+        group, total = span.unit, int(self._manifest.group_rows[span.unit])
+        mask = self._scan(group)[1] if self._deciding_columns(group) else self._masks.get(group)
+        rows = np.arange(total) if mask is None else np.flatnonzero(np.unpackbits(mask))
+        if self.counts_are_live:
+            numbers = np.arange(span.start, span.stop)
+            rows = rows[numbers[numbers != span.omitted]]
         else:
             rows = rows[slice(*np.searchsorted(rows, [span.start, span.stop]))]
+        wanted, count = np.zeros(total, bool), len(rows)
+        wanted[rows] = True
+        mask = np.packbits(wanted)
 
         def blocks() -> Iterator[Block]:
-            left, first = rows, 0
-            for block in self._pieces(span.unit, self._fields.stored_names) if len(rows) else [NO_ROWS]:
-                here, left = np.split(left, [np.searchsorted(left, first + block.num_rows)])
-                yield self._prepare(block if len(here) == block.num_rows else block.take(here - first), span)
-                first += block.num_rows
-                if not len(left):
+            left, pace = count, Pace(self._piece_rows(group))
+            for block in self._pieces(group, self._fields.stored_names, pace, mask) if count else [NO_ROWS]:
+                yield self._prepare(block, span)
+                if not (left := left - block.num_rows):
                     return
 
-        return Oversized(len(rows), blocks)
+        return Oversized(count, blocks)
 
-    def _select_in_pieces(self, group: int) -> np.ndarray:
-        """The numbers of the group's selected rows."""
-        if not (deciding := self._deciding_columns(group)):
-            return np.arange(self._manifest.group_rows[group])
-        pieces = self._pieces(group, deciding)
-        found = [block.columns[STORED_ROW][self._selected_rows(block, group)] for block in pieces]
-        return np.concatenate(found) - self._first_row[group]
-
-    def _complete(self, block: Block, span: Span) -> Block:
-        """Finish a block that has been cut to the span's planned rows."""
-        if not self._counts_selected_rows:
-            return self._prepare(self._selected(block, span.unit), span)
-        return self._prepare(self._without_omitted(block, span), span)
-
-    def _without_omitted(self, block: Block, span: Span) -> Block:
-        if block.num_rows != span.stop - span.start:
-            raise ValueError(
-                "The predicate must keep the same rows each time, but in "
-                f"{self._manifest.describe(span.unit)} it kept fewer than when they were counted. Make it "
-                "depend on the row alone."
-            )
-        if span.omitted != NOTHING_OMITTED:
-            block = block.take(np.delete(np.arange(block.num_rows), span.omitted - span.start))
-        return block
+    def _scan(self, group: int) -> tuple[int, np.ndarray]:
+        """How many of the group's rows are selected, and a bit for each row."""
+        deciding, mask = self._deciding_columns(group), np.zeros(self._manifest.group_rows[group], bool)
+        blocks: Iterable[Block] = self._pieces(group, deciding, Pace(self._piece_rows(group)))
+        if not self._is_large[group]:
+            with contextlib.suppress(TooLarge):
+                blocks = [self._read(group, deciding, self._most_bytes)]
+        for block in blocks:
+            mask[block.columns[STORED_ROW][self._selected_rows(block, group)] - self._first_row[group]] = True
+        return int(mask.sum()), np.packbits(mask)
 
     def _prepare(self, block: Block, span: Span) -> Block:
         if not block.num_rows:
@@ -212,27 +220,15 @@ class ParquetSource(Source):
             columns[PASS_KEY] = np.full(block.num_rows, bits(Purpose.ROWS, *path).random_raw(), np.uint64)
         return block.with_columns(columns)
 
-    def _read_selected(self, group: int, start: int = 0, stop: int | None = None) -> Block:
-        wanted, deciding = self._fields.stored_names, self._deciding_columns(group)
-        if not deciding:
-            return self._read(group, wanted).slice(start, stop)
-        block = self._read(group, deciding).slice(start, stop)
-        rows = self._selected_rows(block, group)
-        if not len(rows):
-            return NO_ROWS
-        others = self._read(group, [name for name in wanted if name not in deciding]).slice(start, stop)
-        return block.with_columns(others.columns).take(rows)
-
     def _deciding_columns(self, group: int) -> list[str]:
         filters, names = self._selection.filters, set[str]()
+        if self.counts_are_live:
+            return []
         if filters is not None and self._selection.needs_filters[group]:
             names.update(filters.columns)
         if self._filter is not None and self._selection.needs_predicate[group]:
             names.update(self._filter.predicate.get_fields())
         return sorted(names)
-
-    def _selected(self, block: Block, group: int) -> Block:
-        return block.take(self._selected_rows(block, group)) if self._deciding_columns(group) else block
 
     def _selected_rows(self, block: Block, group: int) -> np.ndarray:
         filters, rows = self._selection.filters, np.arange(block.num_rows)
@@ -245,33 +241,48 @@ class ParquetSource(Source):
                 rows = rows[self._workers.run(self._filter, asked)]
         return rows
 
-    def _read(self, group: int, columns: Sequence[str]) -> Block:
-        read = partial(self._manifest.read, group, columns, LARGE_GROUP_BYTES if self._may_split else None)
+    def _columns(self, group: int) -> list[str]:
+        return list(dict.fromkeys([*self._fields.stored_names, *self._deciding_columns(group)]))
+
+    def _piece_rows(self, group: int) -> int:
+        nbytes = min(PIECE_BYTES, self._most_bytes // 8)
+        return max(
+            nbytes * int(self._manifest.group_rows[group]) // max(int(self._manifest.group_bytes[group]), 1),
+            1,
+        )
+
+    def _read(self, group: int, columns: Sequence[str], most_bytes: int) -> Block:
+        read = partial(self._manifest.read, group, columns, most_bytes)
         if self._cache is None or not columns:
             table = read()
         else:
             table = self._cache.get(self._manifest.cache_key(group, columns), read)
         return self._block(table, int(self._first_row[group]))
 
-    def _columns_to_stream(self, group: int) -> list[str]:
-        return list(dict.fromkeys([*self._fields.stored_names, *self._deciding_columns(group)]))
-
-    def _stream(
-        self, group: int, rows: int | None = None, buffers: int = STREAM_BUFFERS
-    ) -> Generator[Block, None, None]:
-        for block in self._pieces(group, self._columns_to_stream(group), rows, buffers):
-            yield self._selected(block, group) if self._counts_selected_rows else block
-
     def _pieces(
-        self, group: int, columns: Sequence[str], rows: int | None = None, buffers: int = STREAM_BUFFERS
-    ) -> Iterator[Block]:
-        first_row = int(self._first_row[group])
-        for table in self._manifest.stream(
-            group, columns, rows or int(self.units.piece_rows[group]), buffers
-        ):
-            self._workers.check_running()
-            yield self._block(table, first_row)
-            first_row += table.num_rows
+        self,
+        group: int,
+        columns: Sequence[str],
+        pace: Pace,
+        mask: np.ndarray | None = None,
+        buffer_bytes: int = PIECE_BYTES,
+        streams: int = 1,
+    ) -> Generator[Block, None, None]:
+        start, stored = 0, Pace()
+        tables = self._manifest.stream(group, columns, stored, min(buffer_bytes, PIECE_BYTES), streams)
+        is_sparse = mask is not None or self._manifest.has_deletes(group)
+        with contextlib.closing(tables):
+            while True:
+                self._workers.check_running()
+                # Where rows are left out, exact steps would become ever shorter.
+                stored.rows = (
+                    max(pace.rows, min(self._piece_rows(group), 1 << 15)) if is_sparse else pace.rows
+                )
+                if (table := next(tables, None)) is None:
+                    return
+                made = [_masked(self._block(table, int(self._first_row[group]) + start), mask, start)]
+                start, table = start + table.num_rows, None
+                yield made.pop()  # So that nothing here keeps it alive.
 
     def _block(self, table: pa.Table, first_row: int) -> Block:
         stored_rows = {STORED_ROW: np.arange(first_row, first_row + table.num_rows)}
@@ -287,15 +298,10 @@ class ParquetSource(Source):
             self._kinds[names] = widths, [name for name in names if name not in widths]
         return self._kinds[names]
 
-    def _count_selected_rows(self) -> None:
-        def count(group: int) -> int:
-            if self._selection.is_ruled_out[group]:
-                return 0
-            with contextlib.suppress(TooLarge):
-                if not self._is_large[group]:
-                    return len(self._selected_rows(self._read(group, self._deciding_columns(group)), group))
-            return len(self._select_in_pieces(group))
 
-        groups = np.flatnonzero(self._selection.is_undecided)
-        self.units.rows[groups] = self._workers.map(partial(count, group) for group in groups.tolist())
-        self._counts_selected_rows = self.counts_are_live = True
+def _masked(block: Block, mask: np.ndarray | None, start: int) -> Block:
+    """`start` is the number of the block's first row in its group."""
+    if mask is None:
+        return block
+    bits = np.unpackbits(mask[start // 8 :], count=start % 8 + block.num_rows)[start % 8 :]
+    return block if bits.all() else block.take(np.flatnonzero(bits))

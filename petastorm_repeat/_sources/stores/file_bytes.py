@@ -97,16 +97,14 @@ class LocalSource:
 
 
 class RemoteSource:
-    """Also the Python file that the decoder reads: from what was prefetched, else from the store."""
+    """It reads from what was prefetched, or else from the store."""
 
-    closed = False
     fetch_failed = False
 
     def __init__(self, store: Store, file: DataFile, stamp: Hashable):
         self._store, self._file, self.stamp = store, file, stamp
         self._starts: list[int] = []
         self._pieces: list[pa.Buffer] = []
-        self._position = 0
         self._has_unchecked_bytes = False
 
     @classmethod
@@ -118,7 +116,7 @@ class RemoteSource:
 
     @property
     def stream(self) -> pa.NativeFile:
-        return pa.PythonFile(self, mode="r")
+        return pa.PythonFile(_RemoteFile(self, self._file.size), mode="r")
 
     def read_range(self, start: int, stop: int) -> bytes:
         return self._fetch(start, stop).to_pybytes()
@@ -147,23 +145,37 @@ class RemoteSource:
     def close(self) -> None:
         self._starts, self._pieces = [], []
 
+    def read_buffer(self, start: int, stop: int) -> pa.Buffer:
+        index = bisect_right(self._starts, start) - 1
+        if index >= 0 and stop <= self._starts[index] + self._pieces[index].size:
+            return self._pieces[index].slice(start - self._starts[index], stop - start)
+        return self._fetch(start, stop) if stop > start else pa.py_buffer(b"")
+
+
+class _RemoteFile:
+    """The Python file that one decoder reads."""
+
+    closed = False
+
+    def __init__(self, source: RemoteSource, size: int):
+        self._source, self._size, self._position = source, size, 0
+
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._file.size)[whence]
+        self._position = offset + (0, self._position, self._size)[whence]
         return self._position
 
     def tell(self) -> int:
         return self._position
 
     def read_buffer(self, size: int) -> pa.Buffer:
-        start = self._position
-        self._position = stop = max(start, min(start + size, self._file.size))
-        index = bisect_right(self._starts, start) - 1
-        if index >= 0 and stop <= self._starts[index] + self._pieces[index].size:
-            return self._pieces[index].slice(start - self._starts[index], stop - start)
-        return self._fetch(start, stop) if stop > start else pa.py_buffer(b"")
+        start, self._position = self._position, max(self._position, min(self._position + size, self._size))
+        return self._source.read_buffer(start, self._position)
 
     def read(self, size: int) -> bytes:
         return self.read_buffer(size).to_pybytes()
+
+    def close(self) -> None:
+        """The source is closed by its owner."""
 
 
 Source = LocalSource | RemoteSource

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 
 from petastorm_repeat._sources.parquet import Manifest, load_manifest
 from petastorm_repeat._sources.parquet.footer import Footer, Layout, Layouts, read_footer
-from petastorm_repeat._sources.parquet.groups import STREAM_BUFFERS, Projection
+from petastorm_repeat._sources.parquet.groups import Projection
 from petastorm_repeat._sources.parquet.manifest import for_each_footer
 from petastorm_repeat._sources.stores.access import Store
 from petastorm_repeat._sources.stores.file_bytes import ResizedError
@@ -58,13 +58,6 @@ class TableManifest(Manifest):
         meaning = [self.files[self.group_file[group]].partition, *map(self.listing.columns.get, columns)]
         identity = ascii((super().cache_key(group, columns), meaning))
         return hashlib.sha256(identity.encode() + self._deleted[group].tobytes()).hexdigest()
-
-    def stream(
-        self, group: int, columns: Sequence[str], batch_rows: int, buffers: int = STREAM_BUFFERS
-    ) -> Iterator[pa.Table]:
-        """Here `batch_rows` is the tables' mean length, so that a group of few live rows takes few steps."""
-        stored_rows = batch_rows * int(self._stored_rows[group]) // max(int(self.group_rows[group]), 1)
-        return super().stream(group, columns, max(stored_rows, 1), buffers)
 
     def layout(self, file_number: int) -> Layout:
         """By the table's names. What the log gives for a column that the file lacks may not be null."""

@@ -10,7 +10,7 @@ from petastorm_repeat._adapters.tensorflow.dataset.chain import Chain
 from petastorm_repeat._operators.batch import Batch
 from petastorm_repeat._operators.drop_short_batch import DropShortBatch
 from petastorm_repeat._operators.shuffle import SlidingShuffle
-from petastorm_repeat._order.shards import Part
+from petastorm_repeat._order.maps.shards import Part
 
 
 def shuffle_operator(chain: Chain, size: int, seed: int | None, reshuffle: bool) -> SlidingShuffle:

@@ -1,28 +1,14 @@
 """Which rows belong to a shard. A shard is one stretch of rows, so it reads little beyond its share."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from petastorm_repeat._checks import flag, integer
+from petastorm_repeat._order.addresses import Spans, Units
 from petastorm_repeat._order.options import Shard
 from petastorm_repeat._order.randomness import Purpose, permutation
-from petastorm_repeat._order.spans import Spans
-
-
-@dataclass(frozen=True, eq=False)
-class Units:
-    """All that an order knows of a source. One entry for each unit, such as a row group, in storage order.
-
-    A unit with more rows than its `piece_rows` is cut into pieces, which are read in turn.
-    """
-
-    rows: np.ndarray  # 0 for a unit that is left out
-    piece_rows: np.ndarray
-
-    @property
-    def total_rows(self) -> int:
-        return int(self.rows.sum())
 
 
 class Part(NamedTuple):
@@ -63,3 +49,19 @@ def part_of(spans: Spans, part: Part) -> Spans:
     if part.batch_size is None:
         return spans[slice(*share(len(spans), part.number, part.of))]
     return spans.between(*part_bounds(int(spans.sizes.sum()), part))
+
+
+def read_shard(values: Sequence[Any]) -> tuple[int, int]:
+    index, count = values
+    return integer(index, 0, integer(count, 1) - 1), integer(count)
+
+
+def write_parts(parts: Sequence[Part]) -> list[list[Any]]:
+    return [list(part) for part in parts]
+
+
+def read_parts(values: Sequence[Any]) -> tuple[Part, ...]:
+    return tuple(
+        Part(*read_shard([number, of]), None if size is None else integer(size, 1), flag(drops_short))
+        for number, of, size, drops_short in values
+    )

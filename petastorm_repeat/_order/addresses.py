@@ -1,13 +1,30 @@
-"""Runs of rows inside a source's units, held as arrays so that a million of them cost no Python loop."""
+"""Where the rows of an order lie. Addresses are kept as runs of rows, and a permutation of those rows."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 NOTHING_OMITTED = -1
+
+
+@dataclass(frozen=True, eq=False)
+class Units:
+    """All that an order knows of a source. One entry for each unit, such as a row group, in storage order.
+
+    A unit with more rows than its `piece_rows` is cut into pieces, which are read in turn.
+    """
+
+    rows: np.ndarray  # 0 for a unit that is left out
+    piece_rows: np.ndarray
+
+    @property
+    def total_rows(self) -> int:
+        return int(self.rows.sum())
 
 
 class Span(NamedTuple):
@@ -18,12 +35,46 @@ class Span(NamedTuple):
     stop: int
     omitted: int = NOTHING_OMITTED
     is_padding: bool = False
-    goes_on: bool = False  # A later span starts where this one stops, so the unit is best kept open.
     order: Any = None  # that it is read for, with its seed and epoch. None for padding.
+    stream: int | None = (
+        None  # The virtual shard that it belongs to, which has a place of its own in storage.
+    )
+    later: range = range(0)  # The rows of this unit that its stream will want next.
+
+
+class Stretch(NamedTuple):
+    """Positions `start` to `stop` of a source's window. The next stretch of its stream goes on there."""
+
+    stream: int
+    window: Window
+    start: int
+    stop: int
+
+
+class Portion(NamedTuple):
+    """What one window of a mixture takes from one source."""
+
+    source: int
+    stretches: tuple[Stretch, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Window:
+    """Rows that are in memory together: its parts laid end to end, and then permuted.
+
+    Positions count planned rows from the start of the epoch.
+    """
+
+    parts: tuple[Span, ...] | tuple[Portion, ...]
+    start: int
+    stop: int
+    permutation: Callable[[int], np.ndarray] | None = None  # of that many rows
 
 
 @dataclass(frozen=True)
 class Spans:
+    """Held as arrays, so that a million of them cost no Python loop."""
+
     unit: np.ndarray
     start: np.ndarray
     stop: np.ndarray
@@ -39,11 +90,19 @@ class Spans:
         return len(self.unit)
 
     def __getitem__(self, index: np.ndarray | slice) -> Spans:
-        return Spans(*(values[index] for values in vars(self).values()))
+        return Spans(
+            self.unit[index], self.start[index], self.stop[index], self.omitted[index], self.chain[index]
+        )
 
-    def at(self, index: int) -> Span:
-        unit, start, stop, omitted = self.unit, self.start, self.stop, self.omitted
-        return Span(int(unit[index]), int(start[index]), int(stop[index]), int(omitted[index]))
+    def at(self, index: int, order: Any = None, stream: int | None = None) -> Span:
+        unit, start, stop = int(self.unit[index]), int(self.start[index]), int(self.stop[index])
+        later = range(stop, int(self._chain_stop[index]))
+        return Span(unit, start, stop, int(self.omitted[index]), False, order, stream, later)
+
+    @cached_property
+    def _chain_stop(self) -> np.ndarray:
+        is_last = np.append(np.diff(self.chain) != 0, True)
+        return self.stop[is_last][np.cumsum(is_last) - is_last]
 
     @property
     def sizes(self) -> np.ndarray:
