@@ -160,9 +160,7 @@ def _check_locations(url: Any, weights: Any, rows_per_epoch: Any, table_version:
             f"A dict of locations needs 1 to {_MOST_SOURCES} names of text, but got {url!r:.200}."
         )
     if readers := [name for name, each in url.items() if isinstance(each, Reader)]:
-        raise ValueError(
-            f"The dict must hold locations, but {readers} are readers. Pass mix(readers, weights)."
-        )
+        raise ValueError(f"The dict needs locations, but {readers} are readers. Pass mix(readers, weights).")
     _check_weights(url, weights)
     if table_version is not None and not (
         isinstance(table_version, Mapping) and set(table_version) <= set(url)

@@ -99,7 +99,7 @@ class OpenGroups:
         part = parts.pop(unit, None)
         if part is None or rows.start < part.rows.start or wanted.stop > part.rows.stop:
             is_shared = span.stream is not None and len(wanted) < source.units.rows[unit]
-            if not (later or is_shared or source.is_large(unit)):
+            if source.is_ruled_out(unit) or not (later or is_shared or source.is_large(unit)):
                 return partial(source.read, span)
             part = self._open(source, unit, rows, wanted.stop - rows.start, among)
         later = range(later.start, min(later.stop, part.rows.stop))

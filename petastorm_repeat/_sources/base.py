@@ -124,6 +124,10 @@ class RowGroups(Source, abc.ABC):
         """Whether it may be too large to decode at once."""
 
     @abc.abstractmethod
+    def is_ruled_out(self, unit: int) -> bool:
+        """Whether it is known to give no rows, though it stands in the plan."""
+
+    @abc.abstractmethod
     def whole(self, unit: int, most_bytes: int) -> Block:
         """Raises TooLarge if it turns out larger."""
 

@@ -8,9 +8,8 @@ from hypothesis import strategies as st
 
 from petastorm_repeat import make_batch_reader
 from petastorm_repeat._columns import Block
-from petastorm_repeat._columns.blocks import block, bundles
-from petastorm_repeat._columns.blocks.block import run_here
-from petastorm_repeat._columns.blocks.pending import Unmoved, end_to_end
+from petastorm_repeat._columns.blocks import block, bundles, pending
+from petastorm_repeat._columns.blocks.pending import reordered
 from petastorm_repeat._columns.blocks.table_block import TableBlock
 from petastorm_repeat._operators import shuffle
 from petastorm_repeat._order.ranges import PassContext
@@ -52,19 +51,21 @@ def parts(draw, most=6):
         stored = list(range(100 * number, 100 * number + draw(st.integers(1, most))))
         rows = draw(st.none() | st.permutations(range(len(stored))))
         rows = rows and rows[draw(st.integers(0, len(rows) - 1)) :]
-        blocks.append(Unmoved.of(block_of(stored, draw(st.booleans())), rows and np.array(rows), run_here))
+        plain = block_of(stored, draw(st.booleans()))
+        blocks.append(plain if rows is None else reordered(plain, np.array(rows)))
         ids += stored if rows is None else [stored[row] for row in rows]
     return blocks, ids
 
 
-@given(parts(), st.data(), st.sampled_from([1, 30, 1 << 20]))
-def test_a_block_gives_the_same_rows_whether_or_not_they_have_moved(drawn, data, bundle_bytes):
+@given(parts(), st.data(), st.sampled_from([1, 30, 1 << 20]), st.sampled_from([0, 20, 1 << 20]))
+def test_a_block_gives_the_same_rows_whether_or_not_they_have_moved(drawn, data, bundle_bytes, large):
     blocks, ids = drawn
     rows = st.lists(st.integers(0, len(ids) - 1), max_size=8)
     selections, start = data.draw(st.lists(rows, min_size=1, max_size=2)), data.draw(st.integers(0, len(ids)))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(bundles, "BUNDLE_BYTES", bundle_bytes)
-        whole = end_to_end(blocks, run_here)
+        patch.setattr(pending, "_LARGE_COLUMN_BYTES", large)
+        whole = Block.concat(blocks)
         for _ in range(2):  # The slice moves it.
             assert_holds(whole, ids)
             for taken, each in zip(
@@ -72,6 +73,7 @@ def test_a_block_gives_the_same_rows_whether_or_not_they_have_moved(drawn, data,
             ):
                 assert_holds(taken, [ids[row] for row in each])
             assert_holds(whole.slice(start), ids[start:])
+            assert_holds(reordered(whole.slice(start), np.arange(len(ids) - start)[::-1]), ids[start:][::-1])
         assert_holds(whole.moved().joined(), ids)
 
 
@@ -79,7 +81,7 @@ def test_a_block_gives_the_same_rows_whether_or_not_they_have_moved(drawn, data,
 def test_a_sliding_shuffle_has_one_order_whether_or_not_its_input_has_moved(drawn, size):
     def shuffled(blocks):
         return Block.concat(
-            list(shuffle.SlidingShuffle(size, 0, True, 0).apply(blocks, PassContext(0, 0), 0, run_here))
+            list(shuffle.SlidingShuffle(size, 0, True, 0).apply(blocks, PassContext(0, 0), 0))
         )
 
     blocks, ids = drawn

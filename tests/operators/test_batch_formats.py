@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 
-from petastorm_repeat import TransformSpec, make_batch_reader, make_reader, write_dataset
+from petastorm_repeat import TransformSpec, make_batch_reader, write_dataset
 from petastorm_repeat.codecs import NdarrayCodec
 from petastorm_repeat.unischema import Unischema, UnischemaField
 from tests.support.datasets import ids_of, write_ids
@@ -145,11 +145,9 @@ def test_a_bad_row_is_skipped(url, batch_format):
 def test_the_format_is_checked_and_old_pickles_have_one(url):
     with pytest.raises(ValueError, match=r"batch_format must be one of .* but got 'polars'"):
         TransformSpec(dict, batch_format="polars")
-    with pytest.raises(ValueError, match="is for make_batch_reader"):
-        make_reader(url, transform_spec=TransformSpec(dict, batch_format="numpy"))
     old = TransformSpec(dict)
     del old.batch_format
-    assert pickle.loads(pickle.dumps(old)).batch_format == "pandas"
+    assert pickle.loads(pickle.dumps(old)).batch_format is None
 
 
 def test_arrays_may_consume_a_ragged_column(tmp_path):

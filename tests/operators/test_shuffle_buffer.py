@@ -5,7 +5,6 @@ import pyarrow as pa
 import pytest
 
 from petastorm_repeat._columns import Block, contiguous
-from petastorm_repeat._columns.blocks.block import run_here
 from petastorm_repeat._operators import shuffle
 from petastorm_repeat._order.ranges import PassContext
 
@@ -36,7 +35,7 @@ def test_cells_stay_with_their_rows(size, monkeypatch):
     def shuffled():
         blocks = (block(range(first, first + 30)) for first in range(0, 150, 30))
         return Block.concat(
-            list(shuffle.SlidingShuffle(size, 0, True, 0).apply(blocks, PassContext(0, 0), 0, run_here))
+            list(shuffle.SlidingShuffle(size, 0, True, 0).apply(blocks, PassContext(0, 0), 0))
         )
 
     in_one_step = shuffled()

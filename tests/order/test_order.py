@@ -41,11 +41,11 @@ def rows_of(plan, ranges):
         for window in plan.windows(each):
             stored = [
                 first_row[span.unit] + row
-                for span in window.spans
+                for span in window.parts
                 for row in range(span.start, span.stop)
                 if row != span.omitted
             ]
-            order = window.order(len(stored))
+            order = window.permutation and window.permutation(len(stored))
             mixed = stored if order is None else [stored[index] for index in order]
             wanted = mixed[max(each.start - window.start, 0) : each.stop - window.start]
             rows += [PADDING if each.order is None else int(row) for row in wanted]

@@ -218,7 +218,7 @@ def test_a_transform_that_drops_rows_is_an_error(urls):
     reader = mixture(
         urls, make=make_batch_reader, batch_size=4, transform_spec=TransformSpec(lambda f: f[1:])
     )
-    with pytest.raises(ValueError, match=r"In a mixture.*must keep the number of rows"):
+    with pytest.raises(ValueError, match=r"in a mixture.*must keep the number of rows"):
         list(reader)
 
 

@@ -60,7 +60,18 @@ def test_dropping_and_padding_count_the_selected_rows(make, url, selecting):
 def test_counting_reads_the_predicates_columns_alone(url, groups_read):
     odd = in_lambda(["id"], lambda value: value % 2)
     assert make_reader(url, predicate=odd, cur_shard=0, shard_count=2, shard_remainder="drop").num_rows == 7
-    assert sorted(groups_read) == [(group, ["id"]) for group in range(6)]
+    assert sorted(groups_read) == [(group, ["id"]) for group in [0, *range(6)]]  # The first is asked twice.
+
+
+def test_a_counted_predicate_is_not_asked_again_and_must_not_vary(url):
+    asked = []
+    odd = in_lambda(["id"], lambda value: asked.append(value) or value % 2)
+    reader = make_reader(url, predicate=odd, cur_shard=0, shard_count=2, shard_remainder="drop", num_epochs=2)
+    asked.clear()
+    assert (len(ids_of(reader)), asked) == (14, [])
+    changing = in_lambda(["id"], lambda value: asked.append(value) or asked.count(value) == 1)
+    with pytest.raises(ValueError, match="must keep the same rows each time"):
+        make_reader(url, predicate=changing, shard_remainder="drop")
 
 
 def test_the_dropped_row_changes_between_epochs(url):

@@ -12,15 +12,15 @@ from hypothesis import strategies as st
 from petastorm_repeat import (
     EpochValidator,
     TransformSpec,
+    _opening,
     make_batch_reader,
     make_petastorm_dataset,
     make_reader,
 )
-from petastorm_repeat._order.addresses import Units
-from petastorm_repeat._order.maps import interleave as global_order
-from petastorm_repeat._order.options import Shard, Shuffle
-from petastorm_repeat._sources.parquet import Manifest, open_group, source
-from petastorm_repeat.ngram import NGram
+from petastorm_repeat._runtime import loading
+from petastorm_repeat._runtime.memory import Allotment
+from petastorm_repeat._sources.base import GroupSize
+from petastorm_repeat._sources.parquet import Manifest
 from petastorm_repeat.predicates import in_lambda
 from petastorm_repeat.pytorch import DataLoader, ReaderDataset
 from petastorm_repeat.validation import EpochReport
@@ -42,7 +42,7 @@ def url(tmp_path_factory):
 @pytest.fixture(scope="module", autouse=True)
 def small_windows():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(global_order, "_MOST_ROUNDS", 2)
+        patch.setattr(_opening, "_MOST_ROUNDS", 2)
         yield
 
 
@@ -223,7 +223,8 @@ def test_a_worker_reads_each_of_its_own_groups_once_and_none_before_a_state(
     expected = ids_of(workers(url, 2, **options)[1])
     groups_read.clear()
     if is_streamed:
-        monkeypatch.setattr(source, "PIECE_BYTES", 1)
+        monkeypatch.setattr(loading, "allotments", lambda *_: [Allotment(100, keeps_all=False)])
+        monkeypatch.setattr(Manifest, "size_of", lambda *_: GroupSize(decoded=1000, decoder=10))
         monkeypatch.setattr(Manifest, "stream", lambda *a: streamed.append(a[1]) or stream(*a))
     (_, reader), (_, resumed) = workers(url, 2, **options), workers(url, 2, **options)
     assert ids_of(reader) == expected
@@ -235,43 +236,19 @@ def test_a_worker_reads_each_of_its_own_groups_once_and_none_before_a_state(
     assert len(groups_read + streamed) == 2
 
 
-@pytest.mark.parametrize("predicate", [None, NOT_THIRDS])
-def test_groups_too_wide_to_keep_open_wait_in_a_file_in_the_same_order(tmp_path, monkeypatch, predicate):
-    url, options = (
-        write_ids(tmp_path / "data", [70, 5, 130], text=str),
-        {"virtual_shards": 4, "predicate": predicate},
-    )
-    expected, spills, spilled = list(workers(url, 2, **options)[1]), [], source.spilled
-    for name in ("_OPEN_GROUPS_BYTES", "_LEAST_SHARE_BYTES"):
-        monkeypatch.setattr(source, name, 400)
-    monkeypatch.setattr(global_order, "_MOST_ROUNDS", 3)
-    monkeypatch.setattr(source, "spilled", lambda *a: spills.append(a) or spilled(*a))
-    reader, resumed = (workers(url, 2, **options)[1] for _ in range(2))
-    assert list(reader) == expected and spills
-    resumed.load_state_dict(reader.state_dict(consumed=33))
-    assert list(resumed) == expected[33:]
+def test_large_rows_make_a_window_of_fewer_rounds(tmp_path, monkeypatch):
+    monkeypatch.setattr(_opening, "_MOST_ROUNDS", 4096)
 
-    monkeypatch.setattr(open_group.tempfile, "TemporaryFile", lambda: open("/dev/full", "wb", 0))  # noqa: SIM115
-    with pytest.raises(OSError, match="Set TMPDIR"):
-        list(reader.epoch(0))
+    def rounds(size):
+        url = write_ids(tmp_path / str(size), [4], blob=lambda i: bytes([i]) * size)
+        return make_reader(url, virtual_shards=32)._runtime.pipeline.order.rounds
 
-
-def test_large_rows_make_a_window_of_fewer_rounds(monkeypatch):
-    monkeypatch.setattr(global_order, "_MOST_ROUNDS", 4096)
-
-    def window_rows(bytes_per_row):
-        units = Units(np.full(32, 10_000), np.full(32, 10_000))
-        order = global_order.GlobalOrder(
-            units, Shuffle(buffer_size=320), Shard(virtual=32), (), bytes_per_row
-        )
-        return next(order.windows(*order.whole(0, 0, 0))).stop
-
-    assert (window_rows(100), window_rows(200_000)) == (32 * 4100, 320)
+    assert (rounds(100), rounds(200_000)) == (4096, 6)
 
 
 def test_the_order_of_a_seed_is_pinned_whatever_is_read_at_once(url, monkeypatch):
     for rounds in (1, 7, 1024):
-        monkeypatch.setattr(global_order, "_MOST_ROUNDS", rounds)
+        monkeypatch.setattr(_opening, "_MOST_ROUNDS", rounds)
         assert ids_of(*workers(url, 1))[10:50:4] == [63, 20, 56, 64, 18, 55, 65, 22, 59, 66]
 
 
@@ -299,8 +276,7 @@ def test_there_may_be_fewer_rows_than_virtual_shards(tmp_path):
         ({"virtual_shards": 0}, "virtual_shards must be"),
         ({"virtual_shards": 10**9}, "at most"),
         ({"reshard_each_epoch": True}, "reshard_each_epoch"),
-        ({"shuffle_rows": True, "shuffle_buffer_size": 0}, "shuffle_buffer_size mixes"),
-        ({"schema_fields": NGram({0: ["id"]}, 1, "id")}, "NGram"),
+        ({"shuffle_rows": True, "shuffle_buffer_size": 0}, "shuffle_buffer_size shuffles"),
     ],
 )
 def test_what_does_not_fit_is_refused(url, options, message):

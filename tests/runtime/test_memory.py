@@ -10,7 +10,6 @@ import pyarrow.parquet as pq
 import pytest
 
 from petastorm_repeat import TransformSpec, make_batch_reader, make_reader
-from petastorm_repeat._runtime import gather as windows
 from petastorm_repeat._sources.parquet import Manifest, groups, source
 from petastorm_repeat.predicates import in_lambda
 from tests.support.datasets import ids_of, write_ids
@@ -53,7 +52,7 @@ def test_what_a_batch_transform_makes_is_charged(tmp_path):
     with make_batch_reader(url, transform_spec=spec, workers_count=10) as reader:
         next(reader)
         read_ahead_settled(made)
-    assert 1 < len(made) <= 2 * (256 // 40 + 1) + 1  # Each of two queues ends at 256 MB.
+    assert 1 < len(made) <= 512 // 40 + 256 // 40 + 3  # Two queues, of a quarter and an eighth of the limit.
 
 
 def arrow_peak(reader, elements):
@@ -81,12 +80,12 @@ def test_a_dictionary_is_not_expanded_all_at_once(tmp_path, store_schema):
 
 
 def test_a_piece_with_all_the_large_rows_is_not_held_whole(tmp_path, monkeypatch):
-    for name, size in [("LARGE_GROUP_BYTES", 8), ("PIECE_BYTES", 4), ("_MOST_PIECE_BYTES", 8)]:
+    for name, size in [("LARGE_GROUP_BYTES", 8), ("PIECE_BYTES", 4)]:
         monkeypatch.setattr(source, name, size * MB)
     blobs = pa.chunked_array([pa.array([bytes(20_000)] * 100)] * 100 + [pa.array([b""] * 490_000)])
     table = pa.table({"id": np.arange(500_000), "blob": blobs})
     pq.write_table(table, tmp_path / "a.parquet", use_dictionary=False, write_batch_size=10)
-    with make_batch_reader(tmp_path, batch_size=32, reader_pool_type="dummy") as reader:
+    with make_batch_reader(tmp_path, batch_size=32, reader_pool_type="dummy", memory_limit=64 * MB) as reader:
         assert arrow_peak(reader, 50) < 60 * MB  # The piece has 200.
 
 
@@ -127,8 +126,8 @@ def test_spans_that_turn_out_too_large_give_the_same_rows_and_states(
 ):
     url, oversized = write_texts(tmp_path, 1100, row_group_size=400, store_schema=False), []
 
-    def run():
-        arguments = {"seed": 3, "batch_size": 50, **options}
+    def run(**limit):
+        arguments = {"seed": 3, "batch_size": 50, **options, **limit}
         with make_batch_reader(url, **arguments) as reader, make_batch_reader(url, **arguments) as other:
             batches = list(islice(reader, 2))
             other.load_state_dict(state := reader.state_dict())
@@ -141,21 +140,17 @@ def test_spans_that_turn_out_too_large_give_the_same_rows_and_states(
         monkeypatch.setattr(source, "LARGE_GROUP_BYTES", 10_000)
         monkeypatch.setattr(source, "PIECE_BYTES", 20_000)
     held_whole = run()
-    monkeypatch.setattr(source, "_MOST_PIECE_BYTES" if in_pieces else "LARGE_GROUP_BYTES", 200_000)
     monkeypatch.setattr(groups, "_FIRST_STEP_ROWS", 30)
     monkeypatch.setattr(groups, "_STEP_BYTES", 200_000)
-    monkeypatch.setattr(windows, "_SWEEP_BYTES", 700_000)
     make = source.Oversized
     monkeypatch.setattr(source, "Oversized", lambda *parts: oversized.append(parts) or make(*parts))
-    assert run() == held_whole
+    assert run(memory_limit=8 * 300_000) == held_whole
     assert oversized
 
 
-def test_a_shuffle_that_takes_many_sweeps_says_so(tmp_path, monkeypatch):
-    monkeypatch.setattr(source, "LARGE_GROUP_BYTES", 200_000)
-    monkeypatch.setattr(windows, "_SWEEP_BYTES", 500_000)
+def test_a_shuffle_that_takes_many_sweeps_says_so(tmp_path):
     with (
-        make_reader(write_texts(tmp_path, 400), shuffle_rows=True) as reader,
+        make_reader(write_texts(tmp_path, 400), shuffle_rows=True, memory_limit=4 * MB) as reader,
         pytest.warns(UserWarning, match="fewer rows in each row group"),
     ):
         assert sorted(ids_of(reader)) == list(range(400))

@@ -11,7 +11,8 @@ import psutil
 import pytest
 
 from petastorm_repeat import TransformSpec, make_batch_reader, make_reader
-from petastorm_repeat._runtime.pool import Pool
+from petastorm_repeat._runtime.pool import Pool, cores_of_this_rank
+from petastorm_repeat._sharing import Once, share
 from petastorm_repeat.predicates import in_lambda
 from tests.support.datasets import ids_of, write_ids
 
@@ -101,12 +102,43 @@ with make_reader({url!r}, transform_spec=TransformSpec(slow), workers_count=2) a
     assert len(rows_after) < 100  # A worker's job is 256 rows.
 
 
-def test_shared_jobs_are_done_though_every_worker_is_waiting():
-    pool, released = Pool("thread", 1), threading.Event()
+def test_shared_jobs_are_done_though_every_other_worker_is_waiting():
+    pool, released = Pool("thread", 2), threading.Event()
     waiting = pool.submit(released.wait)
     try:
-        assert pool.share([partial(pow, 2, power) for power in range(4)]) == [1, 2, 4, 8]
+        jobs = [partial(pow, 2, power) for power in range(4)]
+        assert pool.submit(partial(share, jobs)).result() == [1, 2, 4, 8]
         assert not waiting.done()
     finally:
         released.set()
         pool.stop()
+
+
+def test_workers_that_wait_for_one_job_do_its_parts():
+    """Each part ends only once all sixteen are running."""
+    pool, together = Pool("thread", 16), threading.Barrier(16)
+    once = Once(partial(share, [partial(together.wait, 60)] * 16))
+    try:
+        assert [sorted(each) for each in pool.map([once] * 16)] == [list(range(16))] * 16
+    finally:
+        pool.stop()
+
+
+@pytest.mark.parametrize(
+    ("variable", "ranks", "bound_to", "cores"),
+    [
+        ("LOCAL_WORLD_SIZE", "8", 96, 12),
+        ("SLURM_NTASKS_PER_NODE", "8", 12, 12),
+        ("OMPI_COMM_WORLD_LOCAL_SIZE", "200", 96, 1),
+        ("LOCAL_WORLD_SIZE", "", 96, 96),
+    ],
+)
+def test_a_rank_takes_its_share_of_the_cores(tmp_path, monkeypatch, variable, ranks, bound_to, cores):
+    from petastorm_repeat.pytorch import make_parquet_loader
+
+    monkeypatch.setenv(variable, ranks)
+    monkeypatch.setattr(os, "cpu_count", lambda: 96)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(bound_to), raising=False)
+    url = write_ids(tmp_path, [5])
+    assert cores_of_this_rank() == make_parquet_loader(url, 2).reader._runtime.pool.threads == cores
+    assert make_parquet_loader(url, 2, workers_count=3).reader._runtime.pool.threads == 3

@@ -59,7 +59,7 @@ class ParquetSource(RowGroups):
         self._most_bytes = span_limit(options.memory_limit)
         in_pieces = (group_bytes > LARGE_GROUP_BYTES) & (fields.ngram is None)  # Windows have no pieces.
         piece_rows = np.where(in_pieces, PIECE_BYTES * rows // np.maximum(group_bytes, 1), rows)
-        self._is_large = (in_pieces | (group_bytes > self._most_bytes)) & ~selection.is_ruled_out
+        self._is_large = in_pieces | (group_bytes > self._most_bytes)
         self.units = Units(rows * selection.is_kept, np.maximum(piece_rows, 1))
         self._masks: dict[
             int, np.ndarray
@@ -97,7 +97,7 @@ class ParquetSource(RowGroups):
 
     def read(self, span: Span) -> Rows:
         group, deciding = span.unit, self._deciding_columns(span.unit)
-        if self._selection.is_ruled_out[group]:
+        if self.is_ruled_out(group):
             return NO_ROWS
         try:
             if self._is_large[group] and self.size_of(group).decoded > self._most_bytes:
@@ -132,6 +132,9 @@ class ParquetSource(RowGroups):
 
     def is_large(self, unit: int) -> bool:
         return bool(self._is_large[unit])
+
+    def is_ruled_out(self, unit: int) -> bool:
+        return bool(self._selection.is_ruled_out[unit])
 
     def whole(self, unit: int, most_bytes: int) -> Block:
         if unit in self._masks and self._is_large[unit]:  # Its selected rows may be far fewer.
