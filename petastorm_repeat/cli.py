@@ -20,8 +20,8 @@ from rich.table import Table
 
 from petastorm_repeat import __version__
 from petastorm_repeat._sources.tables import open_dataset
-from petastorm_repeat._validation.advice import REMEDY
-from petastorm_repeat._validation.inspection import describe_dataset
+from petastorm_repeat._validation.reports.advice import REMEDY
+from petastorm_repeat._validation.reports.inspection import describe_dataset
 from petastorm_repeat.reader import Reader, make_batch_reader, make_reader
 from petastorm_repeat.unischema import match_unischema_fields
 from petastorm_repeat.validation import EpochReport, EpochValidator

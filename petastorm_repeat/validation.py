@@ -10,18 +10,19 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
 
 from petastorm_repeat._checks import one_of, optional_whole_number, whole_number
-from petastorm_repeat._validation import advice, diagnosis, keys, page, saved, state, table
-from petastorm_repeat._validation.check import Check
-from petastorm_repeat._validation.epoch import Epoch
-from petastorm_repeat._validation.expectation import Request
-from petastorm_repeat._validation.expected import expectation
+from petastorm_repeat._validation import keys
+from petastorm_repeat._validation.expected.argument import expectation
+from petastorm_repeat._validation.expected.expectation import Request
 from petastorm_repeat._validation.fields import Key
-from petastorm_repeat._validation.iterables import Watch, watch_iterable
-from petastorm_repeat._validation.judge import LocalTallier, Tallier, judge
+from petastorm_repeat._validation.frameworks.check import Check
+from petastorm_repeat._validation.frameworks.steps import Steps
+from petastorm_repeat._validation.judging.judge import LocalTallier, Tallier, judge
 from petastorm_repeat._validation.log import KEEPS, Log, Worker, merge_logs
-from petastorm_repeat._validation.recorder import Recorder, Values
-from petastorm_repeat._validation.steps import Steps
-from petastorm_repeat._validation.trial import run_epochs
+from petastorm_repeat._validation.recording.iterables import Watch, watch_iterable
+from petastorm_repeat._validation.recording.recorder import Recorder, Values
+from petastorm_repeat._validation.recording.trial import run_epochs
+from petastorm_repeat._validation.reports import advice, diagnosis, page, saved, state, table
+from petastorm_repeat._validation.reports.epoch import Epoch
 
 if TYPE_CHECKING:
     import keras
@@ -117,7 +118,7 @@ class EpochValidator:
         watch = self._watch(epoch_size)
         tf = sys.modules.get("tensorflow")
         if tf is not None and isinstance(dataset_or_iterable, tf.data.Dataset):
-            from petastorm_repeat._validation.tf_data import watch_dataset
+            from petastorm_repeat._validation.frameworks.tf_data import watch_dataset
 
             return watch_dataset(dataset_or_iterable, watch, in_bulk=self._keep == "digest")
         return watch_iterable(dataset_or_iterable, watch)
@@ -213,7 +214,7 @@ class EpochValidator:
             ValueError: An argument has none of the allowed values.
         """
         check = Check(self, on_fault, allow_missing)
-        from petastorm_repeat._validation.keras_callback import EpochCheck
+        from petastorm_repeat._validation.frameworks.keras_callback import EpochCheck
 
         return EpochCheck(check)
 
@@ -233,7 +234,7 @@ class EpochValidator:
             ValueError: An argument has none of the allowed values.
         """
         check = Check(self, on_fault, allow_missing)
-        from petastorm_repeat._validation.lightning_callback import EpochCheck
+        from petastorm_repeat._validation.frameworks.lightning_callback import EpochCheck
 
         return EpochCheck(Steps(self, self._watch_all_ranks), check)
 
@@ -253,7 +254,7 @@ class EpochValidator:
             ValueError: An argument has none of the allowed values.
         """
         check = Check(self, on_fault, allow_missing)
-        from petastorm_repeat._validation.trainer_callback import EpochCheck
+        from petastorm_repeat._validation.frameworks.trainer_callback import EpochCheck
 
         fields = {*self._key.names, *(self._label.names if self._label else ())}
         return EpochCheck(Steps(self, self._watch_all_ranks), check, fields)
@@ -383,7 +384,7 @@ class EpochReport:
         log = merge_logs(logs, labels)
         if spark is None or log.keep == "digest" or log.sources:
             return cls(log, LocalTallier())
-        from petastorm_repeat._validation.spark_tally import SparkTallier
+        from petastorm_repeat._validation.frameworks.spark_tally import SparkTallier
 
         return cls(log, SparkTallier(spark))
 

@@ -18,7 +18,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from transformers import Trainer, TrainingArguments
 
 from petastorm_repeat import EpochValidator, make_batch_reader
-from petastorm_repeat._validation import steps
+from petastorm_repeat._validation.frameworks import steps
 from petastorm_repeat.pytorch import ReaderDataset, make_parquet_loader
 from tests.support.cpu_checkpoints import allow_resuming_on_several_cpus
 

@@ -17,7 +17,7 @@ from pyiceberg.typedef import Record
 from pyiceberg.types import LongType
 
 from petastorm_repeat import make_reader
-from petastorm_repeat._validation.table_rows import table_batches
+from petastorm_repeat._validation.expected.table_rows import table_batches
 from petastorm_repeat.errors import DataReadError
 from tests.support.iceberg import delete_positions, new_table
 from tests.support.tables import ids_in, in_any_order, stored

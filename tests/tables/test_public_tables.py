@@ -9,7 +9,7 @@ import pytest
 from deltalake import DeltaTable
 
 from petastorm_repeat import make_reader
-from petastorm_repeat._validation.table_rows import table_batches
+from petastorm_repeat._validation.expected.table_rows import table_batches
 from petastorm_repeat.errors import DataReadError
 from tests.support.iceberg import moved_table
 from tests.support.reading import values_in

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from petastorm_repeat import EpochValidator, make_batch_reader
-from petastorm_repeat._validation.stored import OpenFile
+from petastorm_repeat._validation.expected.stored import OpenFile
 from petastorm_repeat.predicates import in_lambda
 from petastorm_repeat.validation import EpochReport
 from tests.support.datasets import write_ids

@@ -208,7 +208,7 @@ def test_the_validator_loads_no_framework_and_no_code_of_the_plan_or_the_engine(
     loaded = subprocess.run(
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     ).stdout.split()
-    assert "petastorm_repeat._validation.expected" in loaded
+    assert "petastorm_repeat._validation.expected.argument" in loaded
     unwanted = [
         "petastorm_repeat._order",
         "petastorm_repeat._runtime",

@@ -3,7 +3,7 @@
 import pytest
 
 from petastorm_repeat import EpochValidator
-from petastorm_repeat._validation import steps
+from petastorm_repeat._validation.frameworks import steps
 from petastorm_repeat.pytorch import make_parquet_loader
 from petastorm_repeat.validation import EpochReport
 from tests.support.datasets import write_ids

@@ -10,7 +10,7 @@ import pytest
 import tensorflow as tf
 
 from petastorm_repeat import EpochValidator, make_petastorm_dataset, make_reader
-from petastorm_repeat._validation.recorder import Recorder
+from petastorm_repeat._validation.recording.recorder import Recorder
 from petastorm_repeat.validation import assert_exact_epochs
 from tests.support.datasets import ids_of, write_ids
 

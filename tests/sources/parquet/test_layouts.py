@@ -13,7 +13,7 @@ import pytest
 
 from petastorm_repeat import make_batch_reader, make_reader
 from petastorm_repeat._sources.parquet import list_dataset
-from petastorm_repeat._validation.inspection import describe_dataset
+from petastorm_repeat._validation.reports.inspection import describe_dataset
 from petastorm_repeat.errors import DataReadError
 from petastorm_repeat.predicates import in_lambda, in_set
 from tests.support.column_types import plain

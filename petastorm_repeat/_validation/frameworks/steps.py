@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from petastorm_repeat._validation import keys
-from petastorm_repeat._validation.iterables import Watch
-from petastorm_repeat._validation.recorder import Stream, Values
+from petastorm_repeat._validation.recording.iterables import Watch
+from petastorm_repeat._validation.recording.recorder import Stream, Values
 
 _STEPS_PER_EXCHANGE = 100
 

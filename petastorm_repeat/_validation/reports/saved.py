@@ -26,9 +26,10 @@ import pyarrow.parquet as pq
 from petastorm_repeat._checks import one_of, optional_whole_number, whole_number
 from petastorm_repeat._sources.parquet import resolve
 from petastorm_repeat._sources.parquet.chunks import check_chunks, chunk_statistics
-from petastorm_repeat._validation import keys, saved_arrays
+from petastorm_repeat._validation import keys
 from petastorm_repeat._validation.digest import Digest
 from petastorm_repeat._validation.log import KEEPS, Expected, Kept, Log, Pass, Run, Sources, Worker
+from petastorm_repeat._validation.reports import saved_arrays
 
 VERSIONS = (1, 2)
 EXPECTED_RUN, _ARRAYS_RUN = -1, -2

@@ -11,11 +11,11 @@ import pyarrow as pa
 
 from petastorm_repeat._sources.parquet import load_manifest
 from petastorm_repeat._sources.tables import is_table_object, open_dataset
-from petastorm_repeat._validation.bad_rows import BadKeys
-from petastorm_repeat._validation.expectation import Expectation, Request
+from petastorm_repeat._validation.expected.bad_rows import BadKeys
+from petastorm_repeat._validation.expected.expectation import Expectation, Request
+from petastorm_repeat._validation.expected.stored_keys import StoredKeys
+from petastorm_repeat._validation.judging.mixture import check_keys_differ
 from petastorm_repeat._validation.log import Expected, Run, Sources
-from petastorm_repeat._validation.mixture import check_keys_differ
-from petastorm_repeat._validation.stored_keys import StoredKeys
 
 _RANGE_AT_ONCE = 1 << 19
 

@@ -12,8 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from petastorm_repeat._validation import keys
+from petastorm_repeat._validation.judging.mixing_score import run_positions
 from petastorm_repeat._validation.log import Run
-from petastorm_repeat._validation.mixing import run_positions
 
 # After a fault's key. A position that does not exist is -1.
 FAULT_COLUMNS = ("seen", "wanted", "stored_at", "first_at", "last_at", "workers")

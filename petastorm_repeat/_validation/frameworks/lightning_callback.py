@@ -6,8 +6,8 @@ from typing import Any
 
 import lightning
 
-from petastorm_repeat._validation.check import Check
-from petastorm_repeat._validation.steps import Steps
+from petastorm_repeat._validation.frameworks.check import Check
+from petastorm_repeat._validation.frameworks.steps import Steps
 
 
 class EpochCheck(lightning.Callback):

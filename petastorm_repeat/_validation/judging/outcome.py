@@ -10,10 +10,10 @@ import numpy as np
 import pyarrow as pa
 
 from petastorm_repeat._validation import keys
+from petastorm_repeat._validation.judging.mixing_score import storage_mixing
+from petastorm_repeat._validation.judging.tally import Naming, Tally
 from petastorm_repeat._validation.labels import label_mixing
 from petastorm_repeat._validation.log import Pass
-from petastorm_repeat._validation.mixing import storage_mixing
-from petastorm_repeat._validation.tally import Naming, Tally
 
 
 @dataclass(frozen=True)

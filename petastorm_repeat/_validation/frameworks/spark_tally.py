@@ -12,10 +12,10 @@ import pyarrow as pa
 from pyspark.sql import functions as sql
 
 from petastorm_repeat._validation import keys
-from petastorm_repeat._validation.judge import Comparison
+from petastorm_repeat._validation.judging.judge import Comparison
+from petastorm_repeat._validation.judging.tally import FAULT_COLUMNS, Reference, Tally, sampled_positions
 from petastorm_repeat._validation.log import Kept
-from petastorm_repeat._validation.saved import SavedRun, damaged
-from petastorm_repeat._validation.tally import FAULT_COLUMNS, Reference, Tally, sampled_positions
+from petastorm_repeat._validation.reports.saved import SavedRun, damaged
 
 _SPARK_TYPES = {pa.int64(): "bigint", pa.uint64(): "decimal(20,0)", keys.TEXT: "string", keys.BYTES: "binary"}
 

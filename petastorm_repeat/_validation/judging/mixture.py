@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from petastorm_repeat._validation import keys
+from petastorm_repeat._validation.judging.tally import key_codes
 from petastorm_repeat._validation.log import Log, Pass, Run, Sources
-from petastorm_repeat._validation.tally import key_codes
 
 
 def check_keys_differ(table: pa.Table, sources: Sources) -> None:

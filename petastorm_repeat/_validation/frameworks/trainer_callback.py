@@ -8,8 +8,8 @@ from typing import Any
 import transformers
 from transformers.trainer_utils import has_length
 
-from petastorm_repeat._validation.check import Check
-from petastorm_repeat._validation.steps import Steps
+from petastorm_repeat._validation.frameworks.check import Check
+from petastorm_repeat._validation.frameworks.steps import Steps
 
 # Not the class's name: Trainer would then make the callback anew, without its validator.
 _STATE_NAME = "petastorm_repeat.validator"

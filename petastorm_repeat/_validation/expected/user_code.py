@@ -15,8 +15,8 @@ import pyarrow as pa
 
 from petastorm_repeat import _columns
 from petastorm_repeat._validation import keys
+from petastorm_repeat._validation.expected.stored import Rows
 from petastorm_repeat._validation.fields import Key
-from petastorm_repeat._validation.stored import Rows
 
 # How code that was written for one row fails on many, and the other way round.
 _OTHER_FORM = (TypeError, ValueError, AttributeError, IndexError)

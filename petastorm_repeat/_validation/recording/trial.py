@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from petastorm_repeat._validation.recorder import Recorder
+from petastorm_repeat._validation.recording.recorder import Recorder
 
 # A pass is given up once it holds this many epochs; that is enough to name the fault.
 _MOST_EPOCHS_IN_A_PASS = 100

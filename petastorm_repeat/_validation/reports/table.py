@@ -10,9 +10,9 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from petastorm_repeat._validation import advice, diagnosis
+from petastorm_repeat._validation.judging.outcome import Faults, Outcome
 from petastorm_repeat._validation.log import Log
-from petastorm_repeat._validation.outcome import Faults, Outcome
+from petastorm_repeat._validation.reports import advice, diagnosis
 
 _EXAMPLE_KEYS = 100
 

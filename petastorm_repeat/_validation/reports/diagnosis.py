@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from petastorm_repeat._validation import advice
 from petastorm_repeat._validation.digest import MOST_NAMED, Digest
+from petastorm_repeat._validation.judging.outcome import Faults, Outcome
 from petastorm_repeat._validation.log import Log
-from petastorm_repeat._validation.outcome import Faults, Outcome
+from petastorm_repeat._validation.reports import advice
 
 _EXAMPLE_KEYS = 5
 _EPOCHS_DESCRIBED = 5

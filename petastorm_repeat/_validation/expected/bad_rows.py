@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from petastorm_repeat._validation import keys, user_code
+from petastorm_repeat._validation import keys
+from petastorm_repeat._validation.expected import user_code
+from petastorm_repeat._validation.expected.stored import Rows, TableBatch
 from petastorm_repeat._validation.fields import Key
-from petastorm_repeat._validation.stored import Rows, TableBatch
 
 
 class BadKeys:

@@ -8,10 +8,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from petastorm_repeat._validation.bad_rows import BadKeys
+from petastorm_repeat._validation.expected.bad_rows import BadKeys
 from petastorm_repeat._validation.fields import Key
-from petastorm_repeat._validation.iterables import length_of
 from petastorm_repeat._validation.log import Expected, Kept, whole_of
+from petastorm_repeat._validation.recording.iterables import length_of
 
 
 @dataclass(frozen=True)

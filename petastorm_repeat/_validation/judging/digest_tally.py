@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from petastorm_repeat._validation import keys
 from petastorm_repeat._validation.digest import Digest
-from petastorm_repeat._validation.tally import FAULT_COLUMNS, Naming, Tally
+from petastorm_repeat._validation.judging.tally import FAULT_COLUMNS, Naming, Tally
 
 
 class DigestReference:

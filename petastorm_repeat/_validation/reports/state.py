@@ -9,9 +9,10 @@ from dataclasses import replace
 from typing import Any
 
 from petastorm_repeat._checks import whole_number
-from petastorm_repeat._validation import keys, saved
+from petastorm_repeat._validation import keys
 from petastorm_repeat._validation.log import Log, Worker
-from petastorm_repeat._validation.recorder import History
+from petastorm_repeat._validation.recording.recorder import History
+from petastorm_repeat._validation.reports import saved
 
 _FORMAT, _VERSION = "petastorm_repeat.validator_state", 1
 

@@ -14,7 +14,7 @@ import pyarrow as pa
 from petastorm_repeat._sources.parquet import Listing, Manifest, load_manifest
 from petastorm_repeat._sources.parquet.chunks import chunk_statistics
 from petastorm_repeat._sources.tables import Snapshot
-from petastorm_repeat._validation.stored import OpenFile, for_each_file
+from petastorm_repeat._validation.expected.stored import OpenFile, for_each_file
 
 _SORTED_SHARE = 0.8  # Under 1, so that files which are each sorted count too.
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from petastorm_repeat._validation.fields import Key, padding_flags
-from petastorm_repeat._validation.recorder import Recorder, Stream, Values
+from petastorm_repeat._validation.recording.recorder import Recorder, Stream, Values
 
 
 @dataclass(frozen=True)

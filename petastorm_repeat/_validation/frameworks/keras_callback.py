@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from petastorm_repeat._validation.check import Check
+from petastorm_repeat._validation.frameworks.check import Check
 
 
 class EpochCheck(keras.callbacks.Callback):

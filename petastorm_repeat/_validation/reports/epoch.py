@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import TypeAlias
 
 from petastorm_repeat._validation import keys
-from petastorm_repeat._validation.outcome import Outcome
+from petastorm_repeat._validation.judging.outcome import Outcome
 
 _KeyPart: TypeAlias = int | str | bytes | None
 SampleKey: TypeAlias = _KeyPart | tuple[_KeyPart, ...]

@@ -12,9 +12,9 @@ import tensorflow as tf
 from petastorm_repeat._adapters.tensorflow import private_api
 from petastorm_repeat._adapters.tensorflow.calls import as_written, call_python
 from petastorm_repeat._adapters.tensorflow.distribution import REFUSAL, Policy
-from petastorm_repeat._validation.iterables import Watch
-from petastorm_repeat._validation.recorder import Stream, Values
-from petastorm_repeat._validation.tf_backlog import Backlog
+from petastorm_repeat._validation.frameworks.tf_backlog import Backlog
+from petastorm_repeat._validation.recording.iterables import Watch
+from petastorm_repeat._validation.recording.recorder import Stream, Values
 
 _ELEMENTS_PER_CALL = 128
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from petastorm_repeat._checks import one_of, warn_caller, whole_number
-from petastorm_repeat._validation.advice import POOR_LABEL_MIXING
+from petastorm_repeat._validation.reports.advice import POOR_LABEL_MIXING
 
 
 class Check:

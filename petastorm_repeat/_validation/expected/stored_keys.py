@@ -13,12 +13,13 @@ import pyarrow as pa
 from petastorm_repeat._schema.stored import ROWGROUPS_INDEX_KEY, load_indexes
 from petastorm_repeat._sources.parquet import Filters, Manifest
 from petastorm_repeat._sources.tables import Snapshot
-from petastorm_repeat._validation import keys, user_code
-from petastorm_repeat._validation.expectation import Expectation, Request
+from petastorm_repeat._validation import keys
+from petastorm_repeat._validation.expected import user_code
+from petastorm_repeat._validation.expected.expectation import Expectation, Request
+from petastorm_repeat._validation.expected.stored import OpenFile, Rows, TableBatch, for_each_file
+from petastorm_repeat._validation.expected.table_rows import table_batches
 from petastorm_repeat._validation.fields import PADDING
 from petastorm_repeat._validation.log import Expected, Kept
-from petastorm_repeat._validation.stored import OpenFile, Rows, TableBatch, for_each_file
-from petastorm_repeat._validation.table_rows import table_batches
 
 
 class StoredKeys:

@@ -9,11 +9,11 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from petastorm_repeat._validation.digest_tally import DigestReference
+from petastorm_repeat._validation.judging.digest_tally import DigestReference
+from petastorm_repeat._validation.judging.mixture import wanted_in_each
+from petastorm_repeat._validation.judging.outcome import Outcome
+from petastorm_repeat._validation.judging.tally import Reference, Tally
 from petastorm_repeat._validation.log import Log, Pass
-from petastorm_repeat._validation.mixture import wanted_in_each
-from petastorm_repeat._validation.outcome import Outcome
-from petastorm_repeat._validation.tally import Reference, Tally
 
 _REFERENCES: dict[str, Any] = {"samples": Reference, "digest": DigestReference}
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from petastorm_repeat._validation.judging.outcome import Outcome
 from petastorm_repeat._validation.log import Log
-from petastorm_repeat._validation.outcome import Outcome
 
 POOR_LABEL_MIXING, _POOR_MIXING = 0.9, 0.5
 _LEAST_SAMPLES = 1000  # Of fewer, a score is too rough to be brought up unasked.

@@ -7,10 +7,10 @@ from html import escape
 
 import numpy as np
 
-from petastorm_repeat._validation import diagnosis, table
+from petastorm_repeat._validation.judging.outcome import Outcome
+from petastorm_repeat._validation.judging.tally import plotted_positions
 from petastorm_repeat._validation.log import Log
-from petastorm_repeat._validation.outcome import Outcome
-from petastorm_repeat._validation.tally import plotted_positions
+from petastorm_repeat._validation.reports import diagnosis, table
 
 _MOST_PLOTS, _MOST_MARKS, _MOST_KEYS = 48, 400, 2000
 # The plot's frame within its 300 by 280 picture. Samples that have one position only go in a strip beside it.

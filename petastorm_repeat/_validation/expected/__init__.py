@@ -1,0 +1,1 @@
+"""Finds the keys that a pipeline should deliver."""

@@ -1,0 +1,1 @@
+"""The parts of the validator that serve TensorFlow, Spark or a trainer."""

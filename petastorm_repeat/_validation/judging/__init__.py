@@ -1,0 +1,1 @@
+"""Compares the delivered keys with the expected ones."""

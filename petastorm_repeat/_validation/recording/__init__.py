@@ -1,0 +1,1 @@
+"""Collects the keys that a pipeline delivers."""

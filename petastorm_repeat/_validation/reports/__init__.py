@@ -1,0 +1,1 @@
+"""Shows, saves and loads what was found."""
