@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from petastorm_repeat._schema.arrays import decode_npy, decode_npz, encode_npy, encode_npz
-from petastorm_repeat._schema.field import UnischemaField
+from petastorm_repeat._schema.field import DataframeColumnCodec, UnischemaField
 from petastorm_repeat._schema.images import decode_image, encode_image
 from petastorm_repeat._schema.scalars import decode_scalar, encode_scalar
 from petastorm_repeat._schema.spark_types import SparkType
@@ -16,61 +16,7 @@ if TYPE_CHECKING:
     from pyspark.sql.types import DataType
 
 
-__all__ = [
-    "CompressedImageCodec",
-    "CompressedNdarrayCodec",
-    "DataframeColumnCodec",
-    "NdarrayCodec",
-    "ScalarCodec",
-    "check_shape",
-    "decode_image",
-    "stored_type_of",
-]
 _LOSSY_FORMATS = ("jpg", "jpeg", "jpe", "avif")
-
-
-class DataframeColumnCodec:
-    """The base of all codecs. A subclass must be passed to `register_codec` to be stored or loaded."""
-
-    def encode(self, unischema_field: UnischemaField, value: Any) -> Any:
-        """Turn a value into the cell that stores it.
-
-        Args:
-            unischema_field: The field to which the value belongs.
-            value: The value, which is not None.
-
-        Returns:
-            A cell of the type `spark_dtype()`.
-
-        Raises:
-            ValueError: The value does not fit the field's type or shape, or the codec cannot store it.
-        """
-        raise NotImplementedError(f"{type(self).__name__} must define encode().")
-
-    def decode(self, unischema_field: UnischemaField, value: Any) -> Any:
-        """Turn a stored cell back into its value.
-
-        Args:
-            unischema_field: The field to which the cell belongs.
-            value: The cell, which is not None.
-
-        Returns:
-            The value that a reader delivers.
-
-        Raises:
-            ValueError: The cell is damaged, or is not of this codec.
-        """
-        raise NotImplementedError(f"{type(self).__name__} must define decode().")
-
-    def spark_dtype(self) -> DataType | str:
-        """The cells' pyspark type. A subclass may return a name such as 'binary', and need no pyspark."""
-        raise NotImplementedError(f"{type(self).__name__} must define spark_dtype().")
-
-    def __str__(self) -> str:
-        return f"{type(self).__name__}()"
-
-    def __repr__(self) -> str:
-        return str(self)
 
 
 class _BuiltInCodec(DataframeColumnCodec):

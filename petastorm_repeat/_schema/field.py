@@ -1,4 +1,4 @@
-"""The description of one column."""
+"""The description of one column, and what it asks of its codec."""
 
 from __future__ import annotations
 
@@ -10,8 +10,7 @@ import numpy as np
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
-
-    from petastorm_repeat._schema.codecs import DataframeColumnCodec
+    from pyspark.sql.types import DataType
 
 
 ScalarType: TypeAlias = "DTypeLike | type"
@@ -63,6 +62,50 @@ class UnischemaField(_Field):
 
     def __hash__(self) -> int:
         return hash(_identity(self))
+
+
+class DataframeColumnCodec:
+    """The base of all codecs. A subclass must be passed to `register_codec` to be stored or loaded."""
+
+    def encode(self, unischema_field: UnischemaField, value: Any) -> Any:
+        """Turn a value into the cell that stores it.
+
+        Args:
+            unischema_field: The field to which the value belongs.
+            value: The value, which is not None.
+
+        Returns:
+            A cell of the type `spark_dtype()`.
+
+        Raises:
+            ValueError: The value does not fit the field's type or shape, or the codec cannot store it.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define encode().")
+
+    def decode(self, unischema_field: UnischemaField, value: Any) -> Any:
+        """Turn a stored cell back into its value.
+
+        Args:
+            unischema_field: The field to which the cell belongs.
+            value: The cell, which is not None.
+
+        Returns:
+            The value that a reader delivers.
+
+        Raises:
+            ValueError: The cell is damaged, or is not of this codec.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define decode().")
+
+    def spark_dtype(self) -> DataType | str:
+        """The cells' pyspark type. A subclass may return a name such as 'binary', and need no pyspark."""
+        raise NotImplementedError(f"{type(self).__name__} must define spark_dtype().")
+
+    def __str__(self) -> str:
+        return f"{type(self).__name__}()"
+
+    def __repr__(self) -> str:
+        return str(self)
 
 
 def is_field(value: Any) -> bool:

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any, TypeVar
 
-from petastorm_repeat._schema.codecs import DataframeColumnCodec
+from petastorm_repeat._schema.field import DataframeColumnCodec
 from petastorm_repeat._schema.indexers import RowGroupIndexerBase
 from petastorm_repeat._schema.pickle_names import BUILDERS, TYPES
 from petastorm_repeat._schema.pickle_tree import Call, Name

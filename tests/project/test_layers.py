@@ -1,6 +1,7 @@
-"""Imports point down only."""
+"""Imports point down only, and make no cycle between files."""
 
 import ast
+import graphlib
 from pathlib import Path
 
 import pytest
@@ -34,15 +35,37 @@ FORBIDDEN = {
 }
 
 
-def imports_of(path):
-    """Each import, even inside a function: the part of our package, or the other package, and which it is."""
+def imported_names(path):
+    """The dotted name of all that a file imports, even inside a function or only for type checking."""
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import | ast.ImportFrom):
             assert not getattr(node, "level", 0), f"{path} has a relative import"
             prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            for alias in node.names:
-                top, _, rest = (prefix + alias.name).partition(".")
-                yield (rest.partition(".")[0], True) if top == PACKAGE.name else (top, False)
+            yield from (prefix + alias.name for alias in node.names)
+
+
+def imports_of(path):
+    """For each import: the part of our package, or the other package, and which it is."""
+    for name in imported_names(path):
+        top, _, rest = name.partition(".")
+        yield (rest.partition(".")[0], True) if top == PACKAGE.name else (top, False)
+
+
+def cycle_in(package):
+    """Modules of which each is imported by the next, and the last is the first. None if there are none."""
+    paths = {
+        ".".join(path.relative_to(package.parent).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in sorted(package.rglob("*.py"))
+    }
+    imported = {
+        module: sorted({name if name in paths else name.rpartition(".")[0] for name in imported_names(path)})
+        for module, path in paths.items()
+    }
+    try:
+        graphlib.TopologicalSorter(imported).prepare()
+    except graphlib.CycleError as error:
+        return error.args[1]
+    return None
 
 
 def files_of(part):
@@ -67,3 +90,19 @@ def test_imports_point_down(depth, part):
         if (is_ours and name not in allowed) or name in FORBIDDEN.get(part, ())
     ]
     assert wrong == []
+
+
+def test_no_files_import_each_other():
+    assert cycle_in(PACKAGE) is None
+
+
+@pytest.mark.parametrize(
+    "way_back",
+    ["def later():\n    from made import first", "if TYPE_CHECKING:\n    from made.first import Name"],
+)
+def test_a_cycle_is_found_wherever_its_imports_stand(tmp_path, way_back):
+    (tmp_path / "made/inner").mkdir(parents=True)
+    (tmp_path / "made/first.py").write_text("from made.inner import Name")
+    (tmp_path / "made/inner/__init__.py").write_text("import made.inner.last")
+    (tmp_path / "made/inner/last.py").write_text(way_back)
+    assert set(cycle_in(tmp_path / "made")) == {"made.first", "made.inner", "made.inner.last"}

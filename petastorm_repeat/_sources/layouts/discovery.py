@@ -5,12 +5,12 @@ from __future__ import annotations
 import posixpath
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
 import pyarrow.fs as pafs
 
 from petastorm_repeat._sources.layouts.commits import MARKER, SINK_LOG, uncommitted
+from petastorm_repeat._sources.layouts.found import Found
 from petastorm_repeat._sources.layouts.hugging_face import HubPart, keep_part
 from petastorm_repeat._sources.layouts.side_files import side_files
 from petastorm_repeat._sources.layouts.table_formats import (
@@ -23,22 +23,11 @@ from petastorm_repeat._sources.stores.access import Store
 from petastorm_repeat._sources.stores.fsspec_stores import is_hidden_folder, relative_to
 from petastorm_repeat.errors import DataReadError
 
-__all__ = ["Found", "discover", "files_in", "relative_to"]
-
 _WILDCARD = re.compile(r"[*?\[]")
 # Named or placed as writers do with rows, unlike a labels.csv beside the data.
 _ROWS_AS_TEXT = re.compile(
     r"/(part-|[^/]*-\d{5}-of-\d{5})[^/]*\.([ct]sv|jsonl?)$|=[^/]*/[^/]*\.([ct]sv|jsonl)$", re.IGNORECASE
 )
-
-
-@dataclass
-class Found:
-    folder: str | None  # where partition folders start; None for a single file
-    data: list[pafs.FileInfo]  # sorted by path, zero-byte files included
-    sidecars: dict[str, pafs.FileInfo] = field(default_factory=dict)
-    is_glob: bool = False
-    entries: Sequence[pafs.FileInfo] = ()  # all that was listed, hidden files too
 
 
 def discover(store: Store, paths: Sequence[str], part: HubPart | None = None) -> list[Found]:

@@ -3,21 +3,34 @@
 from __future__ import annotations
 
 import contextlib
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
 
 import pyarrow as pa
 
+from petastorm_repeat._sources.layouts.listing import Listing
 from petastorm_repeat.errors import DataReadError
-
-if TYPE_CHECKING:
-    from petastorm_repeat._sources.layouts.listing import Listing
-    from petastorm_repeat._sources.parquet.manifest import Manifest
 
 _ROWS_AT_ONCE = 1 << 16
 
 
-def folders_agree(listing: Listing, stored: Manifest, name: str) -> bool:
-    """Whether each row of `stored`, which reads the column from the files, has its folder's value."""
+class _Stored(Protocol):
+    """A manifest that reads the column from the files, and not from the folders' names."""
+
+    files: Any
+    group_file: Any
+    group_index: Any
+    group_rows: Any
+
+    def layout(self, file_number: int, /) -> Any: ...
+
+    def file_metadata(self, file_number: int, /) -> Any: ...
+
+    def stream(self, group: int, columns: Sequence[str], batch_rows: int, /) -> Iterator[pa.Table]: ...
+
+
+def folders_agree(listing: Listing, stored: _Stored, name: str) -> bool:
+    """Whether every stored value of the column is the one that its file's folder gives."""
     if any(name not in file.partition for file in listing.files):
         return False
     for group, number in enumerate(stored.group_file.tolist()):
@@ -29,7 +42,7 @@ def folders_agree(listing: Listing, stored: Manifest, name: str) -> bool:
     return True
 
 
-def _statistics_show(stored: Manifest, group: int, name: str, value: pa.Scalar) -> bool:
+def _statistics_show(stored: _Stored, group: int, name: str, value: pa.Scalar) -> bool:
     number = int(stored.group_file[group])
     known = stored.layout(number).statistics(
         stored.file_metadata(number).row_group(int(stored.group_index[group])), name
@@ -46,7 +59,7 @@ def _statistics_show(stored: Manifest, group: int, name: str, value: pa.Scalar) 
     return False
 
 
-def _rows_show(stored: Manifest, group: int, name: str, value: pa.Scalar) -> bool:
+def _rows_show(stored: _Stored, group: int, name: str, value: pa.Scalar) -> bool:
     # What cannot be read proves nothing. It is an error only for a reader that wants it.
     with contextlib.suppress(DataReadError, pa.ArrowException):
         for table in stored.stream(group, [name], _ROWS_AT_ONCE):

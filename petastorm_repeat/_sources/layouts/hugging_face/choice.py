@@ -5,16 +5,13 @@ from __future__ import annotations
 import posixpath
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
+from petastorm_repeat._sources.layouts.found import Found
 from petastorm_repeat._sources.layouts.hugging_face.card import Subset, read_subset
 from petastorm_repeat._sources.layouts.hugging_face.splits import SPLIT_OF_WORD, NamedSplits, split_partition
 from petastorm_repeat._sources.layouts.side_files import has_side_name
 from petastorm_repeat._sources.stores.access import Store
 from petastorm_repeat._sources.stores.fsspec_stores import relative_to
-
-if TYPE_CHECKING:
-    from petastorm_repeat._sources.layouts.discovery import Found
 
 ALL = "all"
 
