@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
 
 from petastorm_repeat._checks import one_of, optional_whole_number, whole_number
 from petastorm_repeat._validation import keys
-from petastorm_repeat._validation.expected.argument import expectation
-from petastorm_repeat._validation.expected.expectation import Request
+from petastorm_repeat._validation.expected.argument import assignment_from
+from petastorm_repeat._validation.expected.assignment import Request
 from petastorm_repeat._validation.fields import Key
 from petastorm_repeat._validation.frameworks.check import Check
 from petastorm_repeat._validation.frameworks.steps import Steps
 from petastorm_repeat._validation.judging.judge import LocalTallier, Tallier, judge
-from petastorm_repeat._validation.log import KEEPS, Log, Worker, merge_logs
+from petastorm_repeat._validation.log import KEEPS, Log, WorkerLog, merge_logs
 from petastorm_repeat._validation.recording.iterables import Watch, watch_iterable
 from petastorm_repeat._validation.recording.recorder import Recorder, Values
 from petastorm_repeat._validation.recording.trial import run_epochs
@@ -87,7 +87,7 @@ class EpochValidator:
             raise ValueError("share divides the expected digest, so it needs keep='digest' and `expected`.")
         self._key, self._keep = Key(key), keep
         self._label = None if label is None else Key(label, "label")
-        self._expected = expectation(expected, Request(self._key, KEEPS[keep], _checked_share(share)))
+        self._assignment = assignment_from(expected, Request(self._key, KEEPS[keep], _checked_share(share)))
         self._recorder = Recorder(KEEPS[keep])
         self._tallier = LocalTallier()
 
@@ -114,7 +114,7 @@ class EpochValidator:
         epoch_size = optional_whole_number(
             "epoch_size", epoch_size, minimum=1, remedy="Leave it out if each iteration is one epoch."
         )
-        self._expected = self._expected.batched_by(dataset_or_iterable)
+        self._assignment = self._assignment.batched_by(dataset_or_iterable)
         watch = self._watch(epoch_size)
         tf = sys.modules.get("tensorflow")
         if tf is not None and isinstance(dataset_or_iterable, tf.data.Dataset):
@@ -140,9 +140,9 @@ class EpochValidator:
 
     def state_dict(self) -> dict[str, Any]:
         """All that has been recorded, as a dict that JSON can hold. Save it with the reader's state."""
-        self._recorder.note_bad(self._expected.find_bad_keys())
+        self._recorder.note_bad(self._assignment.find_bad_keys())
         return state.as_state(
-            self._recorder.history(self._expected.delivered_rows), self._key.names, self._keep
+            self._recorder.history(self._assignment.delivered_rows), self._key.names, self._keep
         )
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -168,21 +168,21 @@ class EpochValidator:
         Raises:
             ValueError: `allow_missing` is not an integer of at least 0.
         """
-        allowed = whole_number("allow_missing", allow_missing, minimum=0) + self._expected.allow_missing
-        whole, passes = self._expected.whole, self._recorder.passes(self._expected.delivered_rows)
-        self._recorder.note_bad(self._expected.find_bad_keys())
+        allowed = whole_number("allow_missing", allow_missing, minimum=0) + self._assignment.allow_missing
+        whole, passes = self._assignment.whole, self._recorder.passes(self._assignment.delivered_rows)
+        self._recorder.note_bad(self._assignment.find_bad_keys())
         if whole and whole.sources:
             whole = replace(whole, sources=whole.sources._replace(since=self._recorder.loaded_epochs))
         runs = [one.keys for one in passes] + ([whole.keys] if whole else [])
         schema = keys.shown_schema([run.typed() for run in runs])
-        worker = Worker(
+        worker = WorkerLog(
             passes,
-            self._expected.shard,
-            self._expected.rows,
+            self._assignment.shard,
+            self._assignment.rows,
             allowed,
-            self._expected.whole_batches,
+            self._assignment.whole_batches,
             self._recorder.bad_keys,
-            self._expected.ranks,
+            self._assignment.ranks,
         )
         return EpochReport(Log(self._key.names, schema, whole, (worker,), keep=self._keep), self._tallier)
 
@@ -204,7 +204,7 @@ class EpochValidator:
     ) -> keras.callbacks.Callback:
         """Make a callback that checks the report after each Keras epoch, and when training ends.
 
-        Poorly mixed labels are no fault, but they give one warning.
+        A low `label_mixing` is no fault, but it gives one warning.
 
         Args:
             on_fault: "warn" warns, "stop" warns and stops training, and "raise" raises an AssertionError.
@@ -265,13 +265,13 @@ class EpochValidator:
             self._key,
             self._label,
             epoch_size,
-            self._expected.skips_padding,
-            self._expected.find_bad_keys,
+            self._assignment.skips_padding,
+            self._assignment.find_bad_keys,
         )
 
     def _watch_all_ranks(self, gather: Callable[[Any], list[Any]] | None, loader: Any = None) -> Watch:
         if gather is not None:
-            self._expected = self._expected.of_all_workers(gather).batched_by(loader)
+            self._assignment = self._assignment.of_all_workers(gather).batched_by(loader)
         return self._watch(None)
 
 
@@ -318,9 +318,7 @@ class EpochReport:
             raise ValueError(f"min_mixing must be a number from 0 to 1, but got {min_mixing!r}.")
         if not self.ok:
             raise AssertionError("\n".join(diagnosis.explanation(self._log, self._outcomes)))
-        if min_mixing is not None and (
-            failure := advice.mixed_less_than(min_mixing, self._log, self._outcomes)
-        ):
+        if min_mixing is not None and (failure := advice.score_below(min_mixing, self._log, self._outcomes)):
             raise AssertionError(failure)
 
     def save(self, path: _Path) -> None:
@@ -442,7 +440,7 @@ def assert_exact_epochs(
     __tracebackhide__ = True
     epochs = whole_number("epochs", epochs, minimum=1)
     validator = EpochValidator(key, expected)
-    recorder, rows = validator._recorder, validator._expected.rows  # noqa: SLF001  Our own class.
+    recorder, rows = validator._recorder, validator._assignment.rows  # noqa: SLF001  Our own class.
     run_epochs(pipeline, validator.watch, recorder, rows, epochs, epoch_size)
     report = validator.report(allow_missing=allow_missing)
     report.assert_exact()

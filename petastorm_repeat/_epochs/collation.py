@@ -20,7 +20,7 @@ def collate(batch: Iterable[Any]) -> Any:
         An array; or for tuples, namedtuples and dicts, the same structure of arrays.
 
     Raises:
-        ValueError: The batch is empty, has masked values, mixes text with numbers, or its samples differ in
+        ValueError: The batch is empty, has masked values, has text beside numbers, or its samples differ in
             structure or shape. For unequal shapes, see `pad_and_collate`.
     """
     return _collated(list(batch), (), _stack)

@@ -67,7 +67,7 @@ def _value(tag: int, data: bytes, kind: pa.DataType) -> Any:
     if tag < _TEXT:
         number = int.from_bytes(data[:8], "little", signed=tag == _SIGNED)
         if number < 0 and kind == pa.uint64():
-            raise keys.mixed_signs(f"{number} is negative, and other keys are 2**63 or more")
+            raise keys.signs_conflict(f"{number} is negative, and other keys are 2**63 or more")
         return number
     text = data[: tag - _TEXT] if tag - _TEXT <= _TEXT_BYTES else data[:_SHOWN_BYTES] + b"..."
     return text.decode(errors="backslashreplace") if kind == keys.TEXT else text

@@ -154,11 +154,11 @@ def join(tables: Sequence[pa.Table], schema: pa.Schema | None = None) -> pa.Tabl
     try:
         alike = [table if table.schema == schema else table.cast(schema) for table in filled]
     except pa.ArrowInvalid as error:
-        raise mixed_signs(str(error)) from error
+        raise signs_conflict(str(error)) from error
     return pa.concat_tables(alike) if alike else schema.empty_table()
 
 
-def mixed_signs(problem: str) -> TypeError:
+def signs_conflict(problem: str) -> TypeError:
     return TypeError(f"Integer keys must fit one 64-bit type, signed or not: {problem}. {_REMEDY}")
 
 

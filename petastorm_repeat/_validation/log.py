@@ -74,7 +74,7 @@ class Run:
 KEEPS: dict[str, type[Kept]] = {"samples": Run, "digest": Digest}
 
 
-class Sources(NamedTuple):
+class MixtureSources(NamedTuple):
     """Of a mixture, whose expected keys are those of its sources, one after another."""
 
     names: tuple[str, ...]
@@ -88,14 +88,14 @@ class Sources(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Expected:
+class ExpectedKeys:
     keys: Kept
     dataset: str | None = None  # A hash of the files, where the keys were read from files.
     left_out: int = 0  # By all shards together, as shard_remainder="drop" asks.
     padded: bool = False
     transformed: bool = False  # By a function that we did not run.
     share: tuple[int, int] | None = None  # Its index and their number, if `keys` is only a share.
-    sources: Sources | None = None
+    sources: MixtureSources | None = None
 
     @property
     def epoch_rows(self) -> int:
@@ -111,7 +111,7 @@ class Pass:
 
 
 @dataclass(frozen=True)
-class Worker:
+class WorkerLog:
     passes: tuple[Pass, ...]
     shard: tuple[int, int] | None = None
     shard_rows: int | None = None
@@ -131,13 +131,13 @@ class Worker:
 class Log:
     key_names: tuple[str, ...]  # Empty for a function.
     schema: pa.Schema
-    expected: Expected | None
-    workers: tuple[Worker, ...]
+    expected: ExpectedKeys | None
+    workers: tuple[WorkerLog, ...]
     merged: bool = False
     keep: str = "samples"
 
     @property
-    def lone_shard(self) -> Worker | None:
+    def lone_shard(self) -> WorkerLog | None:
         """The worker, if this is one shard's own log, of which nothing tells which rows it should hold."""
         return None if self.merged or self.workers[0].shard is None else self.workers[0]
 
@@ -147,7 +147,7 @@ class Log:
         return set(keys.Keys(keys.join(tables, self.schema))) if tables else set()
 
     @property
-    def sources(self) -> Sources | None:
+    def sources(self) -> MixtureSources | None:
         return self.expected.sources if self.expected else None
 
     @property
@@ -173,7 +173,7 @@ def merge_logs(logs: Sequence[Log], labels: Sequence[str]) -> Log:
     return replace(first, schema=schema, expected=expected, workers=workers, merged=True)
 
 
-def whole_of(given: Sequence[Expected]) -> Expected:
+def whole_of(given: Sequence[ExpectedKeys]) -> ExpectedKeys:
     """Adds up the workers' shares of the expected keys, if shares are what they have."""
     first = given[0]
     if first.share is None:

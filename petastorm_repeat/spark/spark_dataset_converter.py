@@ -128,7 +128,7 @@ class SparkDatasetConverter:
     ) -> TFDatasetContextManager:
         """A context manager that gives a `tf.data.Dataset` of batches, as named tuples.
 
-        Each pass holds every row once, and no shuffle mixes two passes; a batch may span two.
+        Each pass holds every row once, and no shuffle crosses its end; a batch may span two passes.
 
         Args:
             batch_size: 32 by default.
@@ -158,7 +158,7 @@ class SparkDatasetConverter:
     ) -> TorchDatasetContextManager:
         """A context manager that gives a `pytorch.DataLoader` of batches, as dicts of tensors.
 
-        Each pass holds every row once, and no shuffle mixes two passes; a batch may span two.
+        Each pass holds every row once, and no shuffle crosses its end; a batch may span two passes.
 
         Args:
             batch_size: The number of rows in a batch.

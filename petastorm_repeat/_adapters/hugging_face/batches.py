@@ -15,7 +15,7 @@ from petastorm_repeat._columns import Block
 from petastorm_repeat._operators.fields import PADDING_FIELD
 from petastorm_repeat._runtime.pipeline import Pipeline
 
-Batch = dict[str, Any]
+Arguments = dict[str, Any]
 
 
 class Inputs:
@@ -33,7 +33,7 @@ class Inputs:
         self._size, self._flag = loader.batch_size, pipeline.output.padding_field
         self.max_rows = convert.max_rows
 
-    def __call__(self, block: Block) -> list[Batch]:
+    def __call__(self, block: Block) -> list[Arguments]:
         if self._flag is None or not block.columns[self._flag].any():
             return list(map(self._arguments, self._convert(block)))
         return block.map_batches(self._without_padding, self._size)
@@ -41,16 +41,16 @@ class Inputs:
     def real_rows(self, block: Block) -> Block:
         return block if self._flag is None else block.take(np.flatnonzero(~block.columns[self._flag]))
 
-    def of(self, block: Block) -> Batch:
+    def of(self, block: Block) -> Arguments:
         (batch,) = self._convert(block)
         return self._arguments(batch)
 
-    def _without_padding(self, block: Block) -> Batch:
+    def _without_padding(self, block: Block) -> Arguments:
         """A rank must take part in the step, so a batch that is all padding stays, with the flag."""
         real = self.real_rows(block)
         return self.of(real) if real.num_rows else {**self.of(block), PADDING_FIELD: True}
 
-    def _arguments(self, batch: Any) -> Batch:
+    def _arguments(self, batch: Any) -> Arguments:
         if not isinstance(batch, Mapping):
             raise ValueError(
                 f"Under Trainer, collate_fn must return a dict of the model's arguments, but it returned "
@@ -87,11 +87,11 @@ class _Batches(IterableDataset):
     def __len__(self) -> int:
         return len(self._loader)
 
-    def __iter__(self) -> Iterator[Batch | None]:
+    def __iter__(self) -> Iterator[Arguments | None]:
         # Trainer throws away as many batches as it has done, so those need not be read.
         done, loops = len(self._loader) - self._loader.batches_left, loops_of(self._loader)
         return itertools.chain(itertools.repeat(None, done), loops.run(self._inputs_for(loops.pipeline)))
 
 
-def _as_it_is(batch: Batch | None) -> Batch | None:
+def _as_it_is(batch: Arguments | None) -> Arguments | None:
     return batch

@@ -14,13 +14,13 @@ import torch
 from accelerate.data_loader import DataLoaderStateMixin
 from accelerate.utils import recursively_apply
 
-from petastorm_repeat._adapters.hugging_face.batches import Batch, Inputs
+from petastorm_repeat._adapters.hugging_face.batches import Arguments, Inputs
 from petastorm_repeat._adapters.hugging_face.gathering import gather_uneven, gathering_with
 from petastorm_repeat._adapters.torch.base import loops_of
 from petastorm_repeat._adapters.torch.loops import in_storage_order
 from petastorm_repeat._adapters.torch.parquet_loader import ParquetLoader
 from petastorm_repeat._columns import Block
-from petastorm_repeat._operators.batch import Batch as Batching
+from petastorm_repeat._operators.batch import Batch
 from petastorm_repeat._operators.drop_short_batch import DropShortBatch
 from petastorm_repeat._order.shards import share
 from petastorm_repeat._runtime.cursor import Cursor
@@ -46,7 +46,7 @@ class EvaluationLoader(DataLoaderStateMixin):
         pipeline = in_storage_order(loops.pipeline)
         order = replace(pipeline.order, shard=replace(pipeline.order.shard, index=0, count=1))
         dropping = (DropShortBatch(self._step_rows),) if loader.options.drop_last else ()
-        self._pipeline = replace(pipeline, order=order, operators=dropping, batch=Batching(self._step_rows))
+        self._pipeline = replace(pipeline, order=order, operators=dropping, batch=Batch(self._step_rows))
         self._start = loops.runtime.clock.at_epoch(0, 1)
         self._accelerator, self._loss_copies = trainer.accelerator, trainer.args.eval_batch_size
         self.gradient_state, self.rows = (
@@ -57,7 +57,7 @@ class EvaluationLoader(DataLoaderStateMixin):
     def __len__(self) -> int:
         return -(-self.rows // self._step_rows)
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[Arguments]:
         cursor = Cursor(
             self._runtime,
             self._pipeline,
@@ -76,7 +76,7 @@ class EvaluationLoader(DataLoaderStateMixin):
             self.end()
             cursor.abandon()
 
-    def _part(self, step: Block) -> tuple[Batch, int]:
+    def _part(self, step: Block) -> tuple[Arguments, int]:
         """With its number of rows. A rank that has none evaluates another's row, which is left out later."""
         real = self._inputs.real_rows(step)
         mine = real.slice(*share(real.num_rows, self._rank, self._ranks))

@@ -20,7 +20,7 @@ import pyarrow as pa
 from petastorm_repeat._sources.stores.access import Store
 from petastorm_repeat._sources.stores.file_bytes import in_words
 from petastorm_repeat._sources.stores.urls import StorageOptions, parse_url, renewal, resolve
-from petastorm_repeat._sources.tables.delta_log import Log, State
+from petastorm_repeat._sources.tables.delta_log import Log, TableState
 from petastorm_repeat._sources.tables.delta_stores import DeltaVersion, our_options
 from petastorm_repeat._sources.tables.delta_types import (
     UnknownTypeError,
@@ -106,7 +106,7 @@ def snapshot_in(
         ) from error
 
 
-def _check_protocol(state: State, url: str) -> None:
+def _check_protocol(state: TableState, url: str) -> None:
     if not state.protocol or not state.metadata:
         raise DataReadError(f"The log of the Delta table {url} has no protocol or no schema. Restore it.")
     features = set(state.protocol.get("readerFeatures") or ())
@@ -130,7 +130,7 @@ def _unsupported(url: str, what: str) -> ValueError:
     )
 
 
-def _snapshot(state: State, origin: DeltaVersion, store: Store, root: str) -> Snapshot:
+def _snapshot(state: TableState, origin: DeltaVersion, store: Store, root: str) -> Snapshot:
     declared, mode = json.loads(state.metadata["schemaString"])["fields"], _mapping_mode(state)
     columns = {each["name"]: column_of(each, mode) for each in declared}
     partitioning = {name.casefold() for name in state.metadata["partitionColumns"]}
@@ -171,7 +171,7 @@ def _snapshot(state: State, origin: DeltaVersion, store: Store, root: str) -> Sn
     )
 
 
-def _beyond_deltalake(state: State, url: str, files: Sequence[DeltaFile]) -> str | None:
+def _beyond_deltalake(state: TableState, url: str, files: Sequence[DeltaFile]) -> str | None:
     if unquote(url) != url:
         return "an escape in its folder's name"
     is_binary = any(isinstance(value, bytes) for file in files for value in file.partition.values())
@@ -186,7 +186,7 @@ def _beyond_deltalake(state: State, url: str, files: Sequence[DeltaFile]) -> str
     return None
 
 
-def _mapping_mode(state: State) -> str:
+def _mapping_mode(state: TableState) -> str:
     mode = dict(state.metadata.get("configuration") or ()).get("delta.columnMapping.mode", "none").lower()
     features = state.protocol.get("readerFeatures") or ()
     if mode == "none" or state.protocol["minReaderVersion"] == 2 or "columnMapping" in features:

@@ -48,7 +48,7 @@ class Add(NamedTuple):
 
 
 @dataclass
-class State:
+class TableState:
     """A table at one version."""
 
     protocol: Action = field(default_factory=dict)
@@ -98,7 +98,7 @@ class Log:
             )
         self.newest = max([*self._commits, *self._checkpoints])
 
-    def state_at(self, version: int) -> State:
+    def state_at(self, version: int) -> TableState:
         if not 0 <= version <= self.newest:
             raise DataReadError(
                 f"Cannot open version {version} of the Delta table {self._root}: its versions go from 0 to "
@@ -114,7 +114,7 @@ class Log:
                     f"Cannot open version {version} of the Delta table {self._root}: its log lacks the "
                     f"commit {number}. {VACUUMED}"
                 )
-        state = State()
+        state = TableState()
         for part in self._checkpoints.get(start, ()):
             self._apply_checkpoint(state, part)
         for first in range(0, len(numbers), _FILES_AT_ONCE):
@@ -158,7 +158,7 @@ class Log:
             time = (first[0].get("commitInfo") or {}).get("inCommitTimestamp") if first else None
             return None if time is None else int(time)
 
-    def _apply_checkpoint(self, state: State, file: pafs.FileInfo) -> None:
+    def _apply_checkpoint(self, state: TableState, file: pafs.FileInfo) -> None:
         data, sidecars = self._fetch(file), []
         with _parsing(file):
             for actions in [_json_actions(data)] if file.path.endswith(".json") else _parquet_actions(data):

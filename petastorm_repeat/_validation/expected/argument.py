@@ -11,18 +11,18 @@ import pyarrow as pa
 
 from petastorm_repeat._sources.parquet import load_manifest
 from petastorm_repeat._sources.tables import is_table_object, open_dataset
+from petastorm_repeat._validation.expected.assignment import Assignment, Request
 from petastorm_repeat._validation.expected.bad_rows import BadKeys
-from petastorm_repeat._validation.expected.expectation import Expectation, Request
 from petastorm_repeat._validation.expected.stored_keys import StoredKeys
 from petastorm_repeat._validation.judging.mixture import check_keys_differ
-from petastorm_repeat._validation.log import Expected, Run, Sources
+from petastorm_repeat._validation.log import ExpectedKeys, MixtureSources, Run
 
 _RANGE_AT_ONCE = 1 << 19
 
 
-def expectation(expected: Any, request: Request) -> Expectation:
+def assignment_from(expected: Any, request: Request) -> Assignment:
     if expected is None:
-        return Expectation()
+        return Assignment()
     if isinstance(expected, str | os.PathLike) or is_table_object(expected):
         found = StoredKeys(load_manifest(open_dataset(expected)), request).read()
     elif hasattr(expected, "_options") and hasattr(expected, "dataset"):
@@ -35,7 +35,7 @@ def expectation(expected: Any, request: Request) -> Expectation:
     return replace(found, shard=request.share, rows=None) if request.share and not found.shard else found
 
 
-def _of_collection(expected: Any, request: Request) -> Expectation:
+def _of_collection(expected: Any, request: Request) -> Assignment:
     # Listing a reader or a pipeline would use it up, or never end.
     is_pipeline = any(hasattr(expected, name) for name in ("last_row_consumed", "element_spec", "reader"))
     if (
@@ -55,10 +55,10 @@ def _of_collection(expected: Any, request: Request) -> Expectation:
         ]
     own = (piece for number, piece in enumerate(pieces) if request.includes(number))
     kept = request.keep.joined(request.keep.of(request.key.collected(piece)) for piece in own)
-    return Expectation(Expected(kept, share=request.share), rows=kept.count)
+    return Assignment(ExpectedKeys(kept, share=request.share), rows=kept.count)
 
 
-def _of_reader(reader: Any, request: Request) -> Expectation:
+def _of_reader(reader: Any, request: Request) -> Assignment:
     options = _options_of(reader)
     may_drop_rows = bool(options.transform_spec and options.transform_spec.func and options.batched)
     is_selective = options.predicate is not None or options.has_filters or options.ngram is not None
@@ -77,17 +77,17 @@ def _of_reader(reader: Any, request: Request) -> Expectation:
     return found
 
 
-def _of_mixture(mixture: Any, request: Request) -> Expectation:
+def _of_mixture(mixture: Any, request: Request) -> Assignment:
     if request.keep is not Run:
         raise ValueError("A digest cannot tell whose turn it is in a mixture. Use keep='samples'.")
     parts = [_selected(reader, request) for reader in mixture.readers.values()]
     runs: list[Any] = [part.whole.keys for part in parts if part.whole]
     weights, whole = mixture.weights.values(), request.keep.joined(runs)
     shares = tuple(mixture.rows_per_epoch * weight / sum(weights) for weight in weights)
-    sources = Sources(tuple(mixture.readers), tuple(run.count for run in runs), shares)
+    sources = MixtureSources(tuple(mixture.readers), tuple(run.count for run in runs), shares)
     check_keys_differ(whole.table(), sources)
-    found = Expectation(
-        Expected(whole, sources=sources),
+    found = Assignment(
+        ExpectedKeys(whole, sources=sources),
         rows=mixture.rows_per_epoch,
         skips_padding=parts[0].skips_padding,
         bad_keys=sum((part.bad_keys for part in parts), ()),
@@ -99,7 +99,7 @@ def _options_of(reader: Any) -> Any:
     return reader._options  # noqa: SLF001  What was asked for, which no public attribute tells.
 
 
-def _selected(reader: Any, request: Request) -> Expectation:
+def _selected(reader: Any, request: Request) -> Assignment:
     """Of all the reader's shards together."""
     options = _options_of(reader)
     spec = options.transform_spec
@@ -117,7 +117,7 @@ def _selected(reader: Any, request: Request) -> Expectation:
     )
 
 
-def _own_part(found: Expectation, options: Any, may_drop_rows: bool) -> Expectation:
+def _own_part(found: Assignment, options: Any, may_drop_rows: bool) -> Assignment:
     assert found.whole is not None and found.rows is not None
     shard, total = options.shard, found.rows
     left_out = total % shard.count if shard.remainder == "drop" else 0

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from petastorm_repeat._validation import keys
 from petastorm_repeat._validation.expected import user_code
-from petastorm_repeat._validation.expected.stored import Rows, TableBatch
+from petastorm_repeat._validation.expected.stored import StoredRows, TableBatch
 from petastorm_repeat._validation.fields import Key
 
 
@@ -33,7 +33,9 @@ class BadKeys:
         )
         (batch,) = stored.slice(len(stored) - (ends[group] - row_id), 1).combine_chunks().to_batches()
         row_ids = options.row_id_field and (options.row_id_field, row_id)
-        rows = Rows(TableBatch(manifest.listing, batch), 0, {}, decode=options.decode_codecs, row_ids=row_ids)
+        rows = StoredRows(
+            TableBatch(manifest.listing, batch), 0, {}, decode=options.decode_codecs, row_ids=row_ids
+        )
         rows.fill_nulls(options.fill_nulls)
         return (
             user_code.function_keys(key, rows)

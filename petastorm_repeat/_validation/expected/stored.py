@@ -138,7 +138,7 @@ class TableBatch:
         return _columns.normalize_column(self._batch.column(name), self._batch.schema.field(name))
 
 
-class Rows:
+class StoredRows:
     """Some rows of one row group. A column is read when it is first asked for."""
 
     def __init__(

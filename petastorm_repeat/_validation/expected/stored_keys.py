@@ -15,11 +15,11 @@ from petastorm_repeat._sources.parquet import Filters, Manifest
 from petastorm_repeat._sources.tables import Snapshot
 from petastorm_repeat._validation import keys
 from petastorm_repeat._validation.expected import user_code
-from petastorm_repeat._validation.expected.expectation import Expectation, Request
-from petastorm_repeat._validation.expected.stored import OpenFile, Rows, TableBatch, for_each_file
+from petastorm_repeat._validation.expected.assignment import Assignment, Request
+from petastorm_repeat._validation.expected.stored import OpenFile, StoredRows, TableBatch, for_each_file
 from petastorm_repeat._validation.expected.table_rows import table_batches
 from petastorm_repeat._validation.fields import PADDING
-from petastorm_repeat._validation.log import Expected, Kept
+from petastorm_repeat._validation.log import ExpectedKeys, Kept
 
 
 class StoredKeys:
@@ -46,7 +46,7 @@ class StoredKeys:
             indexes = load_indexes(listing.sidecar[ROWGROUPS_INDEX_KEY])
             self._groups = set(options.rowgroup_selector.select_row_groups(indexes))
 
-    def read(self) -> Expectation:
+    def read(self) -> Assignment:
         listing, filters = self._listing, self._filters
         if isinstance(listing, Snapshot):
             return self._read_table(listing)
@@ -78,8 +78,8 @@ class StoredKeys:
             )
         self._check_key(list(names))
         dataset = hashlib.sha256(b"".join(sorted(marks))).hexdigest()[:32]
-        whole = Expected(kept, dataset, share=self._request.share)
-        return Expectation(whole, rows=sum(counts), skips_padding=PADDING not in names)
+        whole = ExpectedKeys(kept, dataset, share=self._request.share)
+        return Assignment(whole, rows=sum(counts), skips_padding=PADDING not in names)
 
     def _check_key(self, names: list[str]) -> None:
         listing = self._listing
@@ -89,7 +89,7 @@ class StoredKeys:
                 f"{names}. For a key made by row_id_field, pass the reader as `expected`."
             )
 
-    def _read_table(self, snapshot: Snapshot) -> Expectation:
+    def _read_table(self, snapshot: Snapshot) -> Assignment:
         """The library gives the rows in any order, so they count as one piece, and have no numbers."""
         names, predicate = list(snapshot.columns), self._options and self._options.predicate
         self._check_key(names)
@@ -109,7 +109,7 @@ class StoredKeys:
             nonlocal first
             for batch in table_batches(snapshot.origin, columns):
                 row_ids = (self._key.names[0], first) if is_numbered else None
-                rows = Rows(TableBatch(snapshot, batch), 0, self._types, decode=False, row_ids=row_ids)
+                rows = StoredRows(TableBatch(snapshot, batch), 0, self._types, decode=False, row_ids=row_ids)
                 first += len(rows)
                 self._select(rows)
                 counts.append(len(rows))
@@ -118,8 +118,8 @@ class StoredKeys:
 
         kept = self._request.keep.joined(each_batch())
         mark = ascii([(file.relative_path, len(file.deleted)) for file in snapshot.files])
-        whole = Expected(kept, hashlib.sha256(mark.encode()).hexdigest()[:32], share=self._request.share)
-        return Expectation(whole, rows=sum(counts), skips_padding=PADDING not in names)
+        whole = ExpectedKeys(kept, hashlib.sha256(mark.encode()).hexdigest()[:32], share=self._request.share)
+        return Assignment(whole, rows=sum(counts), skips_padding=PADDING not in names)
 
     def _read_file(self, file: OpenFile) -> tuple[Kept, int, bytes, list[str]]:
         """The keys of this worker's share, and the number of samples in all shares."""
@@ -143,12 +143,12 @@ class StoredKeys:
 
         return self._request.keep.joined(each_group()), sum(counts), file.mark(), file.names
 
-    def _selected_rows(self, file: OpenFile) -> Iterator[tuple[int, Rows]]:
+    def _selected_rows(self, file: OpenFile) -> Iterator[tuple[int, StoredRows]]:
         """Each row group's number and rows. All stored keys come through here."""
         first_row, first_group = self._firsts.get(id(file.file), (0, 0))
         decode = self._options is None or self._options.decode_codecs
         for group in range(file.parquet.num_row_groups):
-            rows = Rows(
+            rows = StoredRows(
                 file,
                 group,
                 self._types,
@@ -161,7 +161,7 @@ class StoredKeys:
                 if len(rows):
                     yield first_group + group, rows
 
-    def _select(self, rows: Rows) -> None:
+    def _select(self, rows: StoredRows) -> None:
         options = self._options
         if options is None:
             return
@@ -172,14 +172,14 @@ class StoredKeys:
             rows.keep(user_code.predicate_mask(options.predicate, rows, batched=options.batched))
         rows.fill_nulls(options.fill_nulls)
 
-    def _keys(self, rows: Rows) -> pa.Table:
+    def _keys(self, rows: StoredRows) -> pa.Table:
         if self._ngram is not None:
             return self._window_keys(rows)
         if self._key.function is not None:
             return user_code.function_keys(self._key, rows)
         return keys.key_table([rows.stored(name) for name in self._key.names])
 
-    def _window_keys(self, rows: Rows) -> pa.Table:
+    def _window_keys(self, rows: StoredRows) -> pa.Table:
         starts = user_code.window_starts(self._ngram, rows.cells(self._ngram.timestamp_field.name))
         return keys.key_table([rows.stored(name).take(starts + at) for name, at in self._key_steps().items()])
 

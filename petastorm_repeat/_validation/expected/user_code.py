@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from petastorm_repeat import _columns
 from petastorm_repeat._validation import keys
-from petastorm_repeat._validation.expected.stored import Rows
+from petastorm_repeat._validation.expected.stored import StoredRows
 from petastorm_repeat._validation.fields import Key
 
 # How code that was written for one row fails on many, and the other way round.
@@ -23,7 +23,7 @@ _OTHER_FORM = (TypeError, ValueError, AttributeError, IndexError)
 _TRIAL_ROWS = 4
 
 
-def predicate_mask(predicate: Any, rows: Rows, *, batched: bool) -> np.ndarray:
+def predicate_mask(predicate: Any, rows: StoredRows, *, batched: bool) -> np.ndarray:
     names = sorted(predicate.get_fields())
     if batched and (mask := _ask_about_frame(predicate, rows, names)) is not None:
         return mask
@@ -38,7 +38,7 @@ def predicate_mask(predicate: Any, rows: Rows, *, batched: bool) -> np.ndarray:
     return _ask_with_parts_answered(predicate, rows)
 
 
-def _ask_about_frame(predicate: Any, rows: Rows, names: list[str]) -> np.ndarray | None:
+def _ask_about_frame(predicate: Any, rows: StoredRows, names: list[str]) -> np.ndarray | None:
     import pandas as pd
 
     columns, fields = zip(*map(rows.decoded, names), strict=True)
@@ -52,7 +52,7 @@ def _ask_about_frame(predicate: Any, rows: Rows, names: list[str]) -> np.ndarray
     return pd.Series(answer).sort_index().astype("boolean").to_numpy(bool, na_value=False)
 
 
-def _ask_with_parts_answered(predicate: Any, rows: Rows) -> np.ndarray:
+def _ask_with_parts_answered(predicate: Any, rows: StoredRows) -> np.ndarray:
     """For a combination that takes single rows, of predicates that take only frames."""
     combination = copy.copy(predicate)
 
@@ -71,7 +71,7 @@ def _ask_with_parts_answered(predicate: Any, rows: Rows) -> np.ndarray:
 class _Element:
     """Stands for a pipeline's element, whose fields may be attributes or items."""
 
-    def __init__(self, value_of: Callable[[str], Any], rows: Rows):
+    def __init__(self, value_of: Callable[[str], Any], rows: StoredRows):
         self.__value_of, self.__rows = value_of, rows
 
     def __getitem__(self, name: str) -> Any:
@@ -85,7 +85,7 @@ class _Element:
         return self.__value_of(name)
 
 
-def function_keys(key: Key, rows: Rows) -> pa.Table:
+def function_keys(key: Key, rows: StoredRows) -> pa.Table:
     """Call the function once for all rows if that gives what it gives row by row, or if only that works."""
     cells = functools.cache(rows.cells)
     failures: list[Exception] = []

@@ -10,10 +10,10 @@ import pyarrow as pa
 
 from petastorm_repeat._validation import keys
 from petastorm_repeat._validation.judging.tally import key_codes
-from petastorm_repeat._validation.log import Log, Pass, Run, Sources
+from petastorm_repeat._validation.log import Log, MixtureSources, Pass, Run
 
 
-def check_keys_differ(table: pa.Table, sources: Sources) -> None:
+def check_keys_differ(table: pa.Table, sources: MixtureSources) -> None:
     codes, owners = key_codes(table, table[:0])[0], np.repeat(np.arange(len(sources.rows)), sources.rows)
     order = np.argsort(codes, kind="stable")
     shared = np.flatnonzero((np.diff(codes[order]) == 0) & (np.diff(owners[order]) != 0))
@@ -84,7 +84,7 @@ def _counts(stored: pa.Table, delivered: pa.Table) -> tuple[np.ndarray, np.ndarr
     return firsts[by_row], times[by_row], np.bincount(known, minlength=len(values))[by_row]
 
 
-def _wrong_share(sources: Sources, counts: np.ndarray, lacking: int) -> str | None:
+def _wrong_share(sources: MixtureSources, counts: np.ndarray, lacking: int) -> str | None:
     for name, count, share in zip(sources.names, counts.tolist(), sources.shares, strict=True):
         if not share - 1 - lacking < count < share + 1:
             return f"{count:,} of the source {name!r}, whose share is {share:,.1f}"

@@ -27,7 +27,7 @@ def poor_mixing(log: Log, epochs: Sequence[Outcome]) -> str | None:
     return _worst(POOR_LABEL_MIXING if has_labels(epochs) else _POOR_MIXING, judged)
 
 
-def mixed_less_than(least: float, log: Log, epochs: Sequence[Outcome]) -> str | None:
+def score_below(least: float, log: Log, epochs: Sequence[Outcome]) -> str | None:
     complete = [epoch for epoch in epochs if epoch.complete]
     if not _scores(complete):
         return (

@@ -28,7 +28,16 @@ from petastorm_repeat._sources.parquet import resolve
 from petastorm_repeat._sources.parquet.chunks import check_chunks, chunk_statistics
 from petastorm_repeat._validation import keys
 from petastorm_repeat._validation.digest import Digest
-from petastorm_repeat._validation.log import KEEPS, Expected, Kept, Log, Pass, Run, Sources, Worker
+from petastorm_repeat._validation.log import (
+    KEEPS,
+    ExpectedKeys,
+    Kept,
+    Log,
+    MixtureSources,
+    Pass,
+    Run,
+    WorkerLog,
+)
 from petastorm_repeat._validation.reports import saved_arrays
 
 VERSIONS = (1, 2)
@@ -268,8 +277,8 @@ def _rebuild(file: _File, described: dict[str, Any]) -> Log:
         labels = saved_arrays.rebuild_labels(entry["labels"], arrays) if "labels" in entry else None
         return Pass(count(entry, "number"), run(next(numbers), entry), count(entry, "batch_size"), labels)
 
-    def worker(entry: dict[str, Any]) -> Worker:
-        return Worker(
+    def worker(entry: dict[str, Any]) -> WorkerLog:
+        return WorkerLog(
             tuple(map(one_pass, entry["passes"])),
             pair(entry["shard"]),
             count(entry, "shard_rows"),
@@ -282,10 +291,14 @@ def _rebuild(file: _File, described: dict[str, Any]) -> Log:
     expected = None
     if (entry := described["expected"]) is not None:
         flags = bool(entry["padded"]), bool(entry["transformed"]), pair(entry.get("share"))
-        expected = Expected(run(EXPECTED_RUN, entry), entry["dataset"], count(entry, "left_out") or 0, *flags)
+        expected = ExpectedKeys(
+            run(EXPECTED_RUN, entry), entry["dataset"], count(entry, "left_out") or 0, *flags
+        )
         if "sources" in entry:
             names, rows, shares, since = entry["sources"]
-            expected = replace(expected, sources=Sources(tuple(names), tuple(rows), tuple(shares), since))
+            expected = replace(
+                expected, sources=MixtureSources(tuple(names), tuple(rows), tuple(shares), since)
+            )
     if not described["workers"]:
         raise ValueError("it names no worker")
     workers = tuple(map(worker, described["workers"]))

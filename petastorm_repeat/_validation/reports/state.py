@@ -10,7 +10,7 @@ from typing import Any
 
 from petastorm_repeat._checks import whole_number
 from petastorm_repeat._validation import keys
-from petastorm_repeat._validation.log import Log, Worker
+from petastorm_repeat._validation.log import Log, WorkerLog
 from petastorm_repeat._validation.recording.recorder import History
 from petastorm_repeat._validation.reports import saved
 
@@ -23,7 +23,7 @@ def as_state(history: History, key_names: tuple[str, ...], keep: str) -> dict[st
         key_names,
         schema,
         None,
-        (Worker(history.watched, bad_keys=history.bad_keys), Worker(history.by_hand)),
+        (WorkerLog(history.watched, bad_keys=history.bad_keys), WorkerLog(history.by_hand)),
         keep=keep,
     )
     stream = io.BytesIO()

@@ -22,14 +22,14 @@ def cells(epoch: Outcome) -> dict[str, str]:
         return "-" if mixing is None else f"{mixing:.2f}"
 
     unnamed = "?" if epoch.has_too_many_faults else "-"
-    is_counted = epoch.complete and epoch.expected_count is not None and not epoch.has_too_many_faults
+    knows_losses = epoch.complete and epoch.expected_count is not None and not epoch.has_too_many_faults
     passed = "exact" if epoch.faults_named else "counted"
     failed = "UNKNOWN" if epoch.may_overlap else "WRONG"
     return {
         "epoch": "-" if epoch.number is None else str(epoch.number),
         "rows": f"{epoch.count:,}",
         "repeated": f"{epoch.repeated.total:,}" if epoch.faults_named else unnamed,
-        "missing": f"{epoch.lost:,}" if is_counted else unnamed,
+        "missing": f"{epoch.lost:,}" if knows_losses else unnamed,
         "unexpected": f"{epoch.unexpected.total:,}" if epoch.faults_named else unnamed,
         "order": {None: "-", True: "same", False: "new"}[epoch.same_order],
         "mixing": score(epoch.mixing),

@@ -105,7 +105,7 @@ def _by_names(where: str, names: set[str], split: str | None, is_alone: bool) ->
         return names
     named = NamedSplits(names)
     if split is None:
-        if splits := named.mixed_splits():
+        if splits := named.splits_read_together():
             raise _several_splits(where, splits)
         return names
     if (name := _known(split, named.files)) is not None:

@@ -37,8 +37,8 @@ class NamedSplits:
             for split in self._kind(name).intersection(self.files):
                 self.files[split].add(name)
 
-    def mixed_splits(self) -> list[str]:
-        """The splits that reading every file would mix. It counts those that the Hub would pass over."""
+    def splits_read_together(self) -> list[str]:
+        """The splits of all the files, if there are several. Those that the Hub would pass over count."""
         kinds = {frozenset(self._kind(name) or _otherwise(name)) for name in self._telling} - {frozenset()}
         if len(kinds) > 1 and self.files:
             return sorted(frozenset().union(*kinds))

@@ -1,4 +1,4 @@
-"""What a validator expects, and what it asks for to find that out."""
+"""A worker's part of the expected keys, and the request by which those are read."""
 
 from __future__ import annotations
 
@@ -10,15 +10,15 @@ import pyarrow as pa
 
 from petastorm_repeat._validation.expected.bad_rows import BadKeys
 from petastorm_repeat._validation.fields import Key
-from petastorm_repeat._validation.log import Expected, Kept, whole_of
+from petastorm_repeat._validation.log import ExpectedKeys, Kept, whole_of
 from petastorm_repeat._validation.recording.iterables import length_of
 
 
 @dataclass(frozen=True)
-class Expectation:
+class Assignment:
     """What all workers together should deliver, and this worker's part in that."""
 
-    whole: Expected | None = None
+    whole: ExpectedKeys | None = None
     shard: tuple[int, int] | None = None
     rows: int | None = None  # Of one epoch of this worker.
     allow_missing: int = 0  # The rows of the short batch that the reader drops in each epoch.
@@ -35,7 +35,7 @@ class Expectation:
     def find_bad_keys(self) -> list[pa.Table]:
         return [table for find in self.bad_keys for table in find()]
 
-    def of_all_workers(self, gather: Callable[[Any], list[Any]]) -> Expectation:
+    def of_all_workers(self, gather: Callable[[Any], list[Any]]) -> Assignment:
         """For a validator that sees every worker's samples. `gather` lists each worker's value."""
         ranks = len(gather(None))
         if self.whole is None and ranks > 1:
@@ -56,7 +56,7 @@ class Expectation:
             ranks=ranks,
         )
 
-    def batched_by(self, loader: Any) -> Expectation:
+    def batched_by(self, loader: Any) -> Assignment:
         """Allows for the short last step that a loader of ours leaves out, as its length shows."""
         size = (
             getattr(loader, "batch_size", None) if self.is_of_reader and hasattr(loader, "reader") else None
