@@ -7,7 +7,6 @@ No rank waits for another, so a loader that one rank makes alone cannot hang.
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import json
 import os
 import sys
@@ -15,6 +14,8 @@ import traceback
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
+
+from petastorm_repeat._formats.fingerprints import digest
 
 _made: Counter[str] = Counter()
 _prefixes: dict[Any, str | None] = {}  # by process group. None for one that a fork has copied.
@@ -34,7 +35,7 @@ class Agreement:
 
     def __init__(self) -> None:
         lines = [(frame.f_code.co_name, line) for frame, line in traceback.walk_stack(None)]
-        _made[site := _digest(lines)] += 1
+        _made[site := digest(repr(lines))] += 1
         self._name = f"{site}/{_made[site]}"
 
     def first(self, topic: str, mine: Any) -> Any:
@@ -77,7 +78,7 @@ class Agreement:
 
     def is_second_to_read(self, rows: Any) -> bool:
         rank = place_in_process_group()[0]
-        return bool(self.first(f"reader of {_digest(rows)}", rank) != rank)
+        return bool(self.first(f"reader of {digest(repr(rows))}", rank) != rank)
 
     def refuse(self, problem: str) -> None:
         """The other ranks raise it at their next `check`."""
@@ -121,10 +122,6 @@ def _leave_the_parents_store() -> None:
     """Its socket is the parent's too."""
     if (group := _group()) is not None:
         _prefixes[group] = None
-
-
-def _digest(value: Any) -> str:
-    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
 
 
 if hasattr(os, "register_at_fork"):

@@ -11,6 +11,7 @@ from accelerate.data_loader import DataLoaderStateMixin
 from accelerate.utils import send_to_device
 
 from petastorm_repeat._adapters.hugging_face.gathering import gather_uneven, gathering_with
+from petastorm_repeat._adapters.torch.ranks import check_replicas
 from petastorm_repeat.pytorch import ParquetLoader
 
 __all__ = ["PreparedLoader", "prepare_loader"]
@@ -102,14 +103,8 @@ def prepare_loader(accelerator: Accelerator, loader: ParquetLoader) -> PreparedL
             f"prepare_loader needs a loader from make_parquet_loader, but got {loader!r}. Give PyTorch's own "
             "loaders to accelerator.prepare."
         )
-    replicas = getattr(
-        getattr(accelerator, "parallelism_config", None), "data_parallel_size", loader.num_ranks
-    )
-    if loader.options.place is None and replicas != loader.num_ranks:
-        raise ValueError(
-            f"The accelerator has {replicas} copies of the model, but the loader divides the rows among all "
-            f"{loader.num_ranks} ranks. Pass the data-parallel rank and size as cur_shard and shard_count."
-        )
+    if loader.options.place is None and (parallelism := accelerator.parallelism_config) is not None:
+        check_replicas("The accelerator", parallelism.data_parallel_size, loader.num_ranks)
     # accelerate would look for this in a loader of PyTorch's.
     if (plugin := accelerator.state.deepspeed_plugin) is not None and plugin.is_auto(_DEEPSPEED_BATCH_SIZE):
         plugin.deepspeed_config[_DEEPSPEED_BATCH_SIZE] = loader.batch_size

@@ -16,6 +16,7 @@ from petastorm_repeat._adapters.hugging_face.evaluation import EvaluationLoader
 from petastorm_repeat._adapters.hugging_face.saving import ParquetLoaderState
 from petastorm_repeat._adapters.torch.base import LoaderBase, loops_of
 from petastorm_repeat._adapters.torch.dataset import unshuffled
+from petastorm_repeat._adapters.torch.ranks import check_whole_steps
 from petastorm_repeat._operators.fields import PADDING_FIELD
 from petastorm_repeat._runtime.pipeline import Pipeline
 from petastorm_repeat.pytorch import ParquetLoader, ReaderDataset
@@ -59,7 +60,9 @@ class Trainer(transformers.Trainer):
         """
         loader, args = self.train_dataset, self.args
         if isinstance(loader, ReaderDataset) and args.world_size > 1 and not args.dataloader_drop_last:
-            _check_fills_steps(loader, self._train_batch_size * args.world_size)
+            step, remedy = self._train_batch_size * args.world_size, "or pass dataloader_drop_last=True"
+            with contextlib.suppress(TypeError):  # Its length is not known.
+                check_whole_steps("Trainer", len(loader), step, remedy)
         if not isinstance(loader, ParquetLoader):
             return super().get_train_dataloader()
         if args.auto_find_batch_size:
@@ -185,13 +188,3 @@ def _with_true_length(loader: Any) -> Any:
         with contextlib.suppress(TypeError):  # Its length is not known.
             loader.dataset.total_dataset_length = len(dataset)
     return loader
-
-
-def _check_fills_steps(dataset: ReaderDataset, step_rows: int) -> None:
-    with contextlib.suppress(TypeError):  # Its length is not known.
-        if len(dataset) % step_rows:
-            raise ValueError(
-                f"Trainer fills an epoch's last step with rows that it has used already, and {len(dataset)} "
-                f"rows do not make whole steps of {step_rows}. Use make_parquet_loader, or pass "
-                "dataloader_drop_last=True."
-            )

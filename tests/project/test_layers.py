@@ -15,6 +15,7 @@ LAYERS = [
     {"_petastorm"},
     {"_runtime"},
     {"_sources"},
+    {"_agreement"},
     {"_formats"},
     {"_operators"},
     {"_options"},
@@ -22,7 +23,7 @@ LAYERS = [
     {"_columns"},
     {"_schema"},
     {"_meter"},
-    {"_cpython", "_agreement"},
+    {"_cpython"},
     {"_checks"},
     {"errors"},
 ]

@@ -155,7 +155,7 @@ def test_lightning_resumes_an_endless_loader(result, name):
         ("sharded twice on each rank", "accelerate divides it again among 2 ranks"),
         ("divided with no seed", "Give the reader a seed"),
         ("filled by accelerate", "49 is no multiple of 12"),
-        ("filled by trainer", "49 rows do not make whole steps of 12"),
+        ("filled by trainer", "49 is no multiple of 12"),
         (
             "unsharded mixture",
             "2 copies of the model, each on rows of its own, but the loader divides the rows among 1",

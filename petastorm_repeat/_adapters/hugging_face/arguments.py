@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from petastorm_repeat._adapters.torch.parquet_loader import ParquetLoader
+from petastorm_repeat._adapters.torch.ranks import check_replicas
 
 
 def check_training(loader: ParquetLoader, trainer: Any, batch_size: int, replicas: int) -> None:
@@ -18,12 +19,7 @@ def check_training(loader: ParquetLoader, trainer: Any, batch_size: int, replica
             "Sequence parallelism (sp_size) makes several steps of each batch, so the loader's place could "
             "not be saved. Use cp_size, or leave it out."
         )
-    if loader.num_ranks != replicas:
-        raise ValueError(
-            f"Trainer has {replicas} copies of the model, each on rows of its own, but the loader divides "
-            f"the rows among {loader.num_ranks}. Pass the data-parallel rank and size as cur_shard and "
-            "shard_count: to make_parquet_loader, or to a mixture's readers."
-        )
+    check_replicas("Trainer", replicas, loader.num_ranks)
     if args.accelerator_config.split_batches and replicas > 1:
         raise ValueError(
             "split_batches would have the ranks share one batch, but the loader makes each rank's own. Leave "

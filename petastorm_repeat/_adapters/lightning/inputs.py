@@ -14,6 +14,7 @@ from petastorm_repeat._adapters.torch.base import LoopingLoader, loops_of, ranks
 from petastorm_repeat._adapters.torch.dataset import ReaderDataset
 from petastorm_repeat._adapters.torch.loops import Loop
 from petastorm_repeat._adapters.torch.parquet_loader import ParquetLoader
+from petastorm_repeat._adapters.torch.ranks import check_replicas
 from petastorm_repeat._formats.fingerprints import WEIGHTS, digest
 from petastorm_repeat._formats.reader_state import VERSION
 from petastorm_repeat._opening import runtime_of
@@ -45,16 +46,8 @@ class Input:
     def check_ranks(self, strategy: Any) -> None:
         replicas = (getattr(strategy, "distributed_sampler_kwargs", None) or {}).get("num_replicas")
         for each in self.ours:
-            if (
-                isinstance(each, ParquetLoader)
-                and each.options.place is None
-                and replicas not in (None, each.num_ranks)
-            ):
-                raise ValueError(
-                    f"The strategy has {replicas} copies of the model, but the loader divides the rows among "
-                    f"all {each.num_ranks} ranks. Pass the data-parallel rank and size as cur_shard and "
-                    "shard_count."
-                )
+            if isinstance(each, ParquetLoader) and each.options.place is None and replicas is not None:
+                check_replicas("The strategy", replicas, each.num_ranks)
             ranks_of(each).compare(runtime_of(getattr(each, "reader", each)) or _runtime(each))
             ranks_of(each).check_training()
 

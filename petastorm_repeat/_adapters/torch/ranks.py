@@ -111,22 +111,30 @@ def check_accelerate(runtime: Runtime, order: Order, ranks: int) -> bool:
     return divides
 
 
+def check_replicas(trainer: str, replicas: int, loader_ranks: int) -> None:
+    """Ranks that share one copy of the model, as in tensor parallelism, must get the same rows."""
+    if replicas != loader_ranks:
+        raise ValueError(
+            f"{trainer} has {replicas} copies of the model, each on rows of its own, but the loader divides "
+            f"the rows among {loader_ranks}. Pass the data-parallel rank and size as cur_shard and "
+            "shard_count: to make_parquet_loader, or to a mixture's readers."
+        )
+
+
 def check_not_filled(wrappers: list[Any], rows: int | None, elements: int | None, ranks: int) -> None:
-    """For a dataset that accelerate divides, and that is trained on. Evaluation leaves repeated rows out."""
+    """Checks a dataset that accelerate divides for training. Evaluation leaves repeated rows out itself."""
+    remedy = "with petastorm_repeat.accelerate.prepare_loader, or give PyTorch's DataLoader drop_last=True"
     for each in wrappers:
-        if (kind := type(each).__name__) == _FIRST_RANK_READS:
-            count, step, drops = rows, ranks, each._drop_last  # noqa: SLF001
-        elif kind == _EVERY_RANK_READS:
-            count, step, drops = (
-                elements,
-                each.batch_size * (1 if each.split_batches else ranks),
-                each.drop_last,
-            )
-        else:
-            continue
-        if count and count % step and not drops:
-            raise ValueError(
-                f"accelerate fills an epoch's last step with rows that it has used already, since {count} is "
-                f"no multiple of {step}. Use make_parquet_loader with petastorm_repeat.accelerate."
-                "prepare_loader, or give PyTorch's DataLoader drop_last=True."
-            )
+        if (kind := type(each).__name__) == _FIRST_RANK_READS and not each._drop_last:  # noqa: SLF001
+            check_whole_steps("accelerate", rows, ranks, remedy)
+        elif kind == _EVERY_RANK_READS and not each.drop_last:
+            step = each.batch_size * (1 if each.split_batches else ranks)
+            check_whole_steps("accelerate", elements, step, remedy)
+
+
+def check_whole_steps(trainer: str, count: int | None, step: int, remedy: str) -> None:
+    if count and count % step:
+        raise ValueError(
+            f"{trainer} fills an epoch's last step with rows that it has used already, since {count} is no "
+            f"multiple of {step}. Use make_parquet_loader {remedy}."
+        )

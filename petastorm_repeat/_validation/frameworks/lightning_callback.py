@@ -33,10 +33,7 @@ class EpochCheck(lightning.Callback):
 
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
         is_stopping = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
-        if is_stopping and not trainer.is_last_batch:
-            self._steps.exchange()
-        else:
-            self._steps.end_epoch()
+        self._steps.end_epoch(was_stopped=is_stopping and not trainer.is_last_batch)
         if self._check.after_epoch():
             trainer.should_stop = True
 

@@ -66,11 +66,12 @@ class Steps:
                 self._stream = self._stream or self._watch.stream(None)
                 self._stream.add(Values(keys.join(tables).columns, np.concatenate(flags), joined))
 
-    def end_epoch(self) -> None:
+    def end_epoch(self, *, was_stopped: bool = False) -> None:
+        """An epoch that the trainer has stopped early stays open, since a resumed run goes on with it."""
         self.exchange()
-        if self._stream is not None:
+        if self._stream is not None and not was_stopped:
             self._stream.end()
-        self._stream = None
+            self._stream = None
 
     def state(self) -> dict[str, Any]:
         self.exchange()

@@ -74,10 +74,7 @@ class EpochCheck(transformers.TrainerCallback):
             self._leave_state(state)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if control.should_training_stop or control.should_epoch_stop:
-            self._steps.exchange()
-        else:
-            self._steps.end_epoch()
+        self._steps.end_epoch(was_stopped=control.should_training_stop or control.should_epoch_stop)
         if control.should_save or control.should_evaluate:
             self._leave_state(state)
         if self._check.after_epoch():
