@@ -17,9 +17,6 @@ if TYPE_CHECKING:
     from pyspark.sql.types import StructType
 
 
-__all__ = ["Unischema", "UnischemaField", "is_field", "match_unischema_fields", "row_class", "select_fields"]
-
-
 class _HasSchema(Protocol):
     @property
     def schema(self) -> object: ...

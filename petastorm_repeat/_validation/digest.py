@@ -15,7 +15,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -53,7 +53,7 @@ class Digest:
         return cls(sums, table.num_rows, order % 2**64, table.schema if table.num_rows else None)
 
     @classmethod
-    def joined(cls, parts: Iterable[Digest]) -> Digest:
+    def joined(cls, parts: Iterable[Any]) -> Digest:
         sums: _Sums = {}
         count = order = 0
         schemas = set()

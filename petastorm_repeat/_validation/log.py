@@ -5,40 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, TypeAlias
 
 import pyarrow as pa
 
 from petastorm_repeat._validation import keys
 from petastorm_repeat._validation.digest import Digest
 from petastorm_repeat._validation.labels import LabelSample
-
-
-class Kept(Protocol):
-    """What is kept of some keys in order. It is immutable."""
-
-    @classmethod
-    def of(cls, table: pa.Table) -> Kept: ...
-
-    @classmethod
-    def joined(cls, parts: Iterable[Any]) -> Kept:
-        """One part after another."""
-
-    def table(self) -> pa.Table:
-        """The keys, or a ValueError if they are not kept."""
-
-    def typed(self) -> pa.Table:
-        """A table from which the keys' types can be told."""
-
-    @property
-    def count(self) -> int: ...
-
-    @property
-    def digest(self) -> str:
-        """A hash of the keys and their order."""
-
-    @property
-    def digest_in_any_order(self) -> str: ...
 
 
 class Run:
@@ -53,17 +26,20 @@ class Run:
         return Run(table)
 
     @classmethod
-    def joined(cls, parts: Iterable[Run]) -> Run:
+    def joined(cls, parts: Iterable[Any]) -> Run:
+        """One run after another."""
         return Run(keys.join([part.table() for part in parts]))
 
     def table(self) -> pa.Table:
         return self._table
 
     def typed(self) -> pa.Table:
+        """A table from which the keys' types can be told."""
         return self.table()
 
     @cached_property
     def digest(self) -> str:
+        """A hash of the keys and their order."""
         return keys.digest(self.table())
 
     @cached_property
@@ -71,6 +47,7 @@ class Run:
         return keys.digest(keys.in_key_order(keys.join([self.table()], keys.shown_schema([self.table()]))))
 
 
+Kept: TypeAlias = Run | Digest  # Both are immutable, and have the same methods.
 KEEPS: dict[str, type[Kept]] = {"samples": Run, "digest": Digest}
 
 

@@ -23,7 +23,7 @@ MAX_GROUPS_PER_FILE = 1000  # A file's footer grows in memory until the file is 
 MIN_BUDGET_BYTES = 64 * 2**20
 _ROWS_AS_OBJECTS = 1024
 _OBJECT_BYTES = 64
-_CHECKSUMS = {"write_page_checksum": True} if int(pa.__version__.split(".")[0]) >= 15 else {}
+PAGE_CHECKSUMS = {"write_page_checksum": True} if int(pa.__version__.split(".")[0]) >= 15 else {}
 
 
 def row_group_bytes(size_mb: Any) -> int:
@@ -134,7 +134,7 @@ class PartFiles:
             make_folder(self._filesystem, posixpath.dirname(path))
             stream = on_error.enter_context(self._filesystem.open_output_stream(path, compression=None))
             writer = pq.ParquetWriter(
-                stream, schema, use_dictionary=small, write_statistics=small, **_CHECKSUMS
+                stream, schema, use_dictionary=small, write_statistics=small, **PAGE_CHECKSUMS
             )
             on_error.pop_all()
         self._open[folder] = _OpenFile(name, stream, writer)

@@ -7,7 +7,8 @@ from typing import Any
 
 import pyarrow as pa
 
-_NULL = "__HIVE_DEFAULT_PARTITION__"
+from petastorm_repeat._sources.layouts.partitions import HIVE_NULL
+
 _SPECIAL = re.compile(r"""[\x00-\x1f\x7f"#%'*/:=?\\{\[\]^]""")
 
 
@@ -31,8 +32,8 @@ def partition_folder(names: Sequence[str], cells: Sequence[Any]) -> str:
 
 def _text(name: str, cell: Any) -> str:
     if cell is None:
-        return _NULL
-    if cell in ("", _NULL):
+        return HIVE_NULL
+    if cell in ("", HIVE_NULL):
         raise ValueError(
             f"The partition value {cell!r} of {name!r} would be read as null. Use None or other text."
         )

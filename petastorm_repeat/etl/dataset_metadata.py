@@ -105,9 +105,7 @@ def get_schema_from_dataset_url(
         FileNotFoundError: There are no data files at the URL.
         PetastormMetadataError: No schema is stored, or it cannot be loaded.
     """
-    listing = list_dataset(
-        dataset_url_or_urls, filesystem=filesystem, storage_options=storage_options, hdfs_driver=hdfs_driver
-    )
+    listing = list_dataset(dataset_url_or_urls, filesystem=filesystem, storage_options=storage_options)
     return get_schema(ParquetDataset(listing))
 
 

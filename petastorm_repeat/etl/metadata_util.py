@@ -35,7 +35,7 @@ def _main(args: Sequence[str]) -> None:
     parser.add_argument("--hdfs-driver", default="libhdfs3", help=HDFS_DRIVER_HELP)
     options = parser.parse_args(args)
     with errors_as_messages():
-        dataset = ParquetDataset(list_dataset(options.dataset_url, hdfs_driver=options.hdfs_driver))
+        dataset = ParquetDataset(list_dataset(options.dataset_url))
         if options.schema or not options.index:
             print(infer_or_load_unischema(dataset))
         if options.index or not options.schema:

@@ -48,7 +48,7 @@ def generate_petastorm_metadata(
         schema = _import_schema(unischema_class)
     else:
         try:
-            schema = get_schema_from_dataset_url(dataset_url, hdfs_driver=hdfs_driver)
+            schema = get_schema_from_dataset_url(dataset_url)
         except PetastormMetadataError as error:
             raise ValueError(
                 f"{dataset_url} has no usable schema, so unischema_class must name one, as in "
@@ -83,11 +83,7 @@ def _main(args: Sequence[str]) -> None:
     options = parser.parse_args(args)
     with errors_as_messages():
         generate_petastorm_metadata(
-            None,
-            options.dataset_url,
-            options.unischema_class,
-            options.use_summary_metadata,
-            options.hdfs_driver,
+            None, options.dataset_url, options.unischema_class, options.use_summary_metadata
         )
 
 

@@ -40,7 +40,7 @@ def build_rowgroup_index(
             is not registered, or the URL is not a folder.
         FileNotFoundError: There are no data files at the URL.
     """
-    manifest = load_manifest(list_dataset(dataset_url, hdfs_driver=hdfs_driver))
+    manifest = load_manifest(list_dataset(dataset_url))
     build_indexes(manifest, list(indexers), spark_context)
 
 

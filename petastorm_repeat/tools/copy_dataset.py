@@ -60,7 +60,7 @@ def copy_dataset(
     """
     partitions_count = optional_whole_number("partitions_count", partitions_count, minimum=1)
     _check_apart(source_url, target_url)
-    listing = list_dataset(source_url, hdfs_driver=hdfs_driver)
+    listing = list_dataset(source_url)
     schema = get_schema(ParquetDataset(listing))
     kept = _kept_fields(schema, field_regex)
     if unknown := [name for name in not_null_fields or () if name not in schema.fields]:
@@ -137,7 +137,6 @@ def _main(sys_argv: Sequence[str]) -> None:
                 options.overwrite_output,
                 options.partition_count,
                 options.row_group_size_mb,
-                options.hdfs_driver,
             )
         finally:
             if is_ours:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from itertools import takewhile
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.fs as pafs
@@ -17,6 +17,7 @@ import pyarrow.parquet as pq
 
 from petastorm_repeat._checks import warn_caller
 from petastorm_repeat._schema.stored import UNISCHEMA_KEY, load_schema
+from petastorm_repeat._schema.unischema import Unischema
 from petastorm_repeat._sources.layouts import partitions
 from petastorm_repeat._sources.layouts.discovery import Found, discover, relative_to
 from petastorm_repeat._sources.layouts.hugging_face import HubPart
@@ -32,9 +33,6 @@ from petastorm_repeat._sources.stores.access import Store
 from petastorm_repeat._sources.stores.file_bytes import DataFile
 from petastorm_repeat._sources.stores.urls import resolve_all
 from petastorm_repeat.errors import DataReadError, PetastormMetadataError
-
-if TYPE_CHECKING:
-    from petastorm_repeat._schema.unischema import Unischema
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -80,7 +78,7 @@ class Listing:
         )
 
     def partition_values(self, file: DataFile) -> dict[str, Any]:
-        return {name: self.partition_scalar(file, name).as_py() for name in self._partition_scalars}
+        return {name: self.partition_scalar(file, name).as_py() for name in self.partition_schema.names}
 
     def partition_scalar(self, file: DataFile, name: str) -> pa.Scalar:
         return self._partition_scalars[name][file.partition.get(name)]
@@ -162,7 +160,6 @@ def list_dataset(
     *,
     filesystem: Any = None,
     storage_options: Mapping[str, Any] | None = None,
-    hdfs_driver: str = "libhdfs3",
     part: HubPart | None = None,
 ) -> Listing:
     """List a folder, a file or a glob in order of path, or a list of them in the order given."""

@@ -14,7 +14,7 @@ import pyarrow as pa
 from petastorm_repeat._columns.blocks.buffers import is_bytes, is_text
 
 PARTITION_MARK = b"petastorm_repeat.partition"  # in a partition field's metadata
-_NULL = "__HIVE_DEFAULT_PARTITION__"
+HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 _SQL_NULL = "NULL"  # as DuckDB wrote it at first
 _PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,18}")
 
@@ -25,7 +25,7 @@ def parse_folders(folders: str) -> dict[str, str | None]:
         escaped_key, equals, text = folder.partition("=")
         if not (escaped_key and equals):
             continue
-        key, value = _unescape(escaped_key), None if text == _NULL else _unescape(text)
+        key, value = _unescape(escaped_key), None if text == HIVE_NULL else _unescape(text)
         if values.setdefault(key, value) != value:
             raise ValueError(
                 f"The folders {folders} give the partition {key!r} two values. Rename one of them."

@@ -74,13 +74,9 @@ def file_url(path: str) -> str:
 
 
 def resolve(
-    url: Any,
-    *,
-    filesystem: Any = None,
-    storage_options: StorageOptions | None = None,
-    hdfs_driver: str = "libhdfs3",
+    url: Any, *, filesystem: Any = None, storage_options: StorageOptions | None = None
 ) -> tuple[pafs.FileSystem, str]:
-    """The filesystem that holds `url`, and the path on it. Both HDFS driver names mean pyarrow's libhdfs."""
+    """The filesystem that holds `url`, and the path on it."""
     found, (path,) = resolve_all([url], filesystem=filesystem, storage_options=storage_options)
     return found, path
 

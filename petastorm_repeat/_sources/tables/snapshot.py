@@ -56,9 +56,6 @@ class Snapshot(Listing):
         shared = set(self.columns).intersection(*(file.partition for file in self.files))
         return pa.schema(each.field for name, each in self.columns.items() if name in shared and self.files)
 
-    def partition_values(self, file: DataFile) -> dict[str, Any]:
-        return {name: self.partition_scalar(file, name).as_py() for name in self.partition_schema.names}
-
     def partition_scalar(self, file: DataFile, name: str) -> pa.Scalar:
         return pa.scalar(file.partition[name], self.columns[name].field.type)
 

@@ -30,7 +30,7 @@ class OpenFile:
     def __init__(self, listing: Listing, file: DataFile, handle: Any):
         self.listing, self.file, self._handle = listing, file, handle
         self.encrypted: set[str] = set()
-        with self.naming_faults():
+        with _naming_faults(self.file):
             self.parquet = pq.ParquetFile(handle, coerce_int96_timestamp_unit=listing.int96_unit)
             self._pass_over_encryption()
             check_chunks(self.parquet.metadata)
@@ -55,7 +55,7 @@ class OpenFile:
     def mark(self) -> bytes:
         """Tells this file from others by its footer, which holds the sizes and statistics of its columns."""
         start = max(0, self.file.size - _TAIL_BYTES)
-        with self.naming_faults():
+        with _naming_faults(self.file):
             return hashlib.sha256(self._handle.read_at(self.file.size - start, start)).digest()
 
     def read(self, group: int, name: str, kind: pa.DataType | None = None) -> pa.Array:
@@ -74,7 +74,7 @@ class OpenFile:
             raise DataReadError(
                 f"Cannot read {self.file.path}: its column {name!r} is encrypted. Use another."
             )
-        with self.naming_faults():
+        with _naming_faults(self.file):
             table = self.parquet.read_row_group(group, [name], use_threads=False)
         column, field = _columns.contiguous(table.column(name)), table.schema.field(name)
         if (calendar := old_calendar(footer.metadata or {})).physical_types:
@@ -96,9 +96,6 @@ class OpenFile:
                 self._handle, metadata=metadata, coerce_int96_timestamp_unit=self.listing.int96_unit
             )
             self.encrypted = {self.parquet.reader.column_paths[leaf][0] for leaf in leaves}
-
-    def naming_faults(self) -> contextlib.AbstractContextManager[None]:
-        return _naming_faults(self.file)
 
 
 @contextlib.contextmanager

@@ -78,9 +78,9 @@ def judge(log: Log, tallier: Tallier) -> list[Outcome]:
         complete = whole or (group[0].number is not None and bool(pieces) and count >= tally.wanted)
         epochs.append(
             Outcome(
-                group,
-                log.schema,
-                tally if pieces else _each_wanted_once(tally),
+                passes=group,
+                schema=log.schema,
+                tally=tally if pieces else _each_wanted_once(tally),
                 complete=complete,
                 expected_count=expected_count,
                 allow_missing=_allowance(log, group),

@@ -44,29 +44,23 @@ class Faults:
         ]
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class Outcome:
-    def __init__(
-        self,
-        passes: tuple[Pass, ...],
-        schema: pa.Schema,
-        tally: Tally,
-        *,
-        complete: bool,
-        expected_count: int | None,
-        allow_missing: int,
-        same_order: bool | None,
-        has_positions: bool,
-        bad_keys: set[Any],
-        most_unnamed_bad: int,
-        wrong_share: str | None,
-    ):
-        self.number = passes[0].number
-        self.complete = complete
-        self.count = sum(one.keys.count for one in passes)
-        self.expected_count = expected_count
-        self.same_order = same_order
-        self.passes, self.schema, self.tally = passes, schema, tally
-        self._allow_missing, self._has_positions, self.wrong_share = allow_missing, has_positions, wrong_share
+    passes: tuple[Pass, ...]
+    schema: pa.Schema
+    tally: Tally
+    complete: bool
+    expected_count: int | None
+    allow_missing: int
+    same_order: bool | None
+    has_positions: bool
+    bad_keys: set[Any]
+    most_unnamed_bad: int
+    wrong_share: str | None
+
+    def __post_init__(self) -> None:
+        tally, complete, bad_keys = self.tally, self.complete, self.bad_keys
+        self.number, self.count = self.passes[0].number, sum(one.keys.count for one in self.passes)
         self.faults_named = tally.naming is Naming.ALL
         self.has_too_many_faults = complete and tally.naming is Naming.TOO_MANY
         self.may_overlap = tally.naming is Naming.NO_STANDARD
@@ -75,19 +69,21 @@ class Outcome:
         self.repeated = self._faults((seen > wanted) & (wanted > 0), seen - wanted)
         is_absent, is_bad = (seen < wanted) & complete, np.zeros(len(seen), bool)
         if bad_keys:
-            is_bad[:] = [key in bad_keys for key in keys.Keys(tally.faults.select(range(len(schema))))]
+            is_bad[:] = [key in bad_keys for key in keys.Keys(tally.faults.select(range(len(self.schema))))]
         self.missing = self._faults(is_absent & ~is_bad, wanted - seen)
         self.bad = self._faults(is_absent & is_bad, wanted - seen)
-        self._shortfall = max((expected_count or 0) - self.count, 0) if complete else 0
-        self.bad_count = max(self.bad.total, min(most_unnamed_bad, self._shortfall))
+        self._shortfall = max((self.expected_count or 0) - self.count, 0) if complete else 0
+        self.bad_count = max(self.bad.total, min(self.most_unnamed_bad, self._shortfall))
         self.unexpected = self._faults(wanted == 0, seen)
+        kinds = {"repeated": self.repeated, "missing": self.missing, "unexpected": self.unexpected}
+        self.faults_by_kind = {kind: faults for kind, faults in kinds.items() if faults}
 
     def _faults(self, chosen: np.ndarray, amounts: np.ndarray) -> Faults:
         return Faults(self.tally.faults.filter(pa.array(chosen)), amounts[chosen], len(self.schema))
 
     @property
     def ok(self) -> bool:
-        is_miscounted = self.lost > self._allow_missing or self._surplus or self.wrong_share
+        is_miscounted = self.lost > self.allow_missing or self._surplus or self.wrong_share
         is_unknown = self.has_too_many_faults or self.may_overlap
         return not (self.repeated or self.unexpected or is_miscounted or is_unknown)
 
@@ -102,7 +98,7 @@ class Outcome:
 
     @cached_property
     def mixing(self) -> float | None:
-        if not self._has_positions:
+        if not self.has_positions:
             return None
         counts, tally = [one.keys.count for one in self.passes], self.tally
         return storage_mixing(counts, tally.delivered_at, tally.stored_at, tally.wanted)

@@ -57,8 +57,7 @@ def faults(epochs: Sequence[Outcome]) -> list[str]:
 
 def _describe(epoch: Outcome) -> str:
     expected = "" if epoch.expected_count is None else f" of {epoch.expected_count:,} expected"
-    kinds = {"repeated": epoch.repeated, "missing": epoch.missing, "unexpected": epoch.unexpected}
-    found = [f"{each.total:,} {kind} ({_examples(each)})" for kind, each in kinds.items() if each]
+    found = [f"{each.total:,} {kind} ({_examples(each)})" for kind, each in epoch.faults_by_kind.items()]
     if epoch.wrong_share:
         found.append(epoch.wrong_share)
     if epoch.has_too_many_faults:
@@ -108,9 +107,9 @@ def _cause(log: Log, epochs: Sequence[Outcome], place: int) -> str | None:
             f"several workers' digests of more than about {MOST_NAMED:,} keys, with no `expected` to compare "
             "them with. Pass `expected`, or use keep='samples'."
         )
-    ranks = log.workers[0].ranks
+    ranks, step = log.workers[0].ranks, epoch.passes[0].batch_size or 1
     # Each rank may have dropped its last batch.
-    if ranks > 1 and wanted and 0 <= ranks * wanted - epoch.count < min(_last_step(epoch), wanted // 2 + 1):
+    if ranks > 1 and wanted and 0 <= ranks * wanted - epoch.count < min(step, wanted // 2 + 1):
         return (
             f"a reader that is not sharded: each of the {ranks} ranks delivered all the samples. Use "
             "make_parquet_loader, or give each rank's reader its own cur_shard and the shard_count."
@@ -148,7 +147,7 @@ def _cause(log: Log, epochs: Sequence[Outcome], place: int) -> str | None:
         )
     if not repeated and epoch.lost:
         return _cause_of_loss(log, epochs, place)
-    if repeated and repeated.total < (epoch.passes[0].batch_size or 0):
+    if repeated and repeated.total < step:
         return (
             "a sampler that fills the last step with repeated rows, as DistributedSampler and accelerate do. "
             "Use make_parquet_loader, which repeats none."
@@ -164,10 +163,6 @@ def _has_twins(epoch: Outcome) -> bool:
         if isinstance(one.keys, Digest) and one.keys.count
     ]
     return len(set(digests)) < len(digests)
-
-
-def _last_step(epoch: Outcome) -> int:
-    return epoch.passes[0].batch_size or 1
 
 
 def _repeated_epoch_size(log: Log, epoch: Outcome) -> int | None:

@@ -147,16 +147,7 @@ def _short(number: int) -> str:
 
 
 def _faulty_keys(epochs: Sequence[Outcome]) -> str:
-    found = [
-        (epoch, kind, faults)
-        for epoch in epochs
-        for kind, faults in (
-            ("repeated", epoch.repeated),
-            ("missing", epoch.missing),
-            ("unexpected", epoch.unexpected),
-        )
-        if faults
-    ]
+    found = [(epoch, kind, faults) for epoch in epochs for kind, faults in epoch.faults_by_kind.items()]
     if not found:
         return ""
     total = sum(len(faults.keys) for _, _, faults in found)

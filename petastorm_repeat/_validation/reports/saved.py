@@ -39,6 +39,7 @@ from petastorm_repeat._validation.log import (
     WorkerLog,
 )
 from petastorm_repeat._validation.reports import saved_arrays
+from petastorm_repeat._writing.part_files import PAGE_CHECKSUMS
 
 VERSIONS = (1, 2)
 EXPECTED_RUN, _ARRAYS_RUN = -1, -2
@@ -89,9 +90,8 @@ def write_log(log: Log, stream: Any) -> None:
         "use_dictionary": ["run"],
         "write_statistics": schema.names[: 2 + len(log.schema)],
         "column_encoding": {"position": "DELTA_BINARY_PACKED"},
+        **PAGE_CHECKSUMS,  # For Spark, which cannot check our own digests.
     }
-    if int(pa.__version__.split(".")[0]) >= 15:  # For Spark, which cannot check our own digests.
-        options["write_page_checksum"] = True
     with pq.ParquetWriter(stream, schema, compression="zstd", **options) as writer:
 
         def write(number: int, table: pa.Table) -> None:
