@@ -28,7 +28,7 @@ def place_in_process_group() -> tuple[int, int]:
 
 
 class Agreement:
-    """Of the ranks that have come the same way to the same line of the program, and as often.
+    """Links the ranks that have come the same way to the same line of the program, and as often.
 
     Only that tells one loader with different options from two loaders, of which a rank makes one alone.
     """
@@ -46,7 +46,7 @@ class Agreement:
         return json.loads(text)
 
     def compare(self, described: Mapping[str, Any], shard: int) -> None:
-        """For ranks that each read one shard of the same rows."""
+        """Raises unless the ranks have described the same rows, and each has a shard of its own."""
         rank, mine = place_in_process_group()[0], json.loads(json.dumps(described, default=repr))
         other, theirs = self.first("options", [rank, mine])
         if differing := [name for name in mine | theirs if mine.get(name) != theirs.get(name)]:
@@ -108,7 +108,7 @@ class Agreement:
 
 
 def _read(store: Any, key: str) -> Any:
-    """None if it has not been set, where `get` would wait."""
+    """The key's value, or None if it has not been set. The store's own `get` would wait for it."""
     return json.loads(store.compare_set(key, "", "") or "null")
 
 
@@ -119,7 +119,7 @@ def _group() -> Any:
 
 
 def _leave_the_parents_store() -> None:
-    """Its socket is the parent's too."""
+    """A forked child must not use the store, since it shares the socket with its parent."""
     if (group := _group()) is not None:
         _prefixes[group] = None
 

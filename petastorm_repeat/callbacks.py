@@ -222,7 +222,7 @@ class ResumeEpoch(tf.keras.callbacks.Callback):
             raise
 
     def _open_epoch(self, iterator: Any) -> int:
-        """Returns how many of its steps are done."""
+        """Prepares the epoch's iterator, and returns how many of the epoch's steps are done already."""
         place = self._place
         if self._is_resuming:
             _discard(iterator, self._to_discard, self._run.steps_per_execution)

@@ -28,7 +28,7 @@ class Header(NamedTuple):
 
 
 def jpeg_header(data: memoryview) -> Header:
-    """Also checks that the file is whole: the decoder fills what it lacks with grey, and reports success."""
+    """Reads the header, and refuses a file that is cut short, which the decoder would fill with grey."""
     at, bits, height, width, has_notes = 2, 0, 0, 0, False
     while at + 9 <= len(data) and data[at : at + 2] != _START_OF_SCAN:
         marker = data[at + 1]
@@ -93,7 +93,7 @@ def check_size(header: Header, max_pixels: int) -> None:
 
 
 def check_file_size(data: memoryview, max_pixels: int) -> None:
-    """For a file that OpenCV will decode, and so will judge if no size can be read here."""
+    """Refuses too large an image before OpenCV decodes it. A file with no readable size is left to OpenCV."""
     if data[:2] == JPEG_START and len(data) * _MOST_JPEG_PIXELS_PER_BYTE <= max_pixels:
         return
     try:

@@ -58,7 +58,7 @@ def named_row_class(name: str, field_names: tuple[str, ...]) -> Any:
 
 
 def _is_reserved(name: str) -> bool:
-    """Such a column is still reached by position and through `_asdict()`."""
+    """Whether the row's class needs this name. That column is reached by position or by `_asdict()`."""
     is_special = name.startswith("__") and name.endswith("__") and hasattr(_Row, name)
     return is_special or name in vars(_Row) or name in ("_fields", "__qualname__", "__classcell__")
 

@@ -45,7 +45,7 @@ def inputs_of(df: DataFrame) -> object:
 
 
 def _plan(df: DataFrame) -> str:
-    """Planned anew, so that it holds today's value of `current_date()`. Only `explain` gives it."""
+    """The plan, made anew to hold today's value of `current_date()`. Only `explain` gives its text."""
     with contextlib.redirect_stdout(io.StringIO()) as text:
         df.alias("anew").explain("formatted")
     return text.getvalue()

@@ -52,7 +52,7 @@ KEEPS: dict[str, type[Kept]] = {"samples": Run, "digest": Digest}
 
 
 class MixtureSources(NamedTuple):
-    """Of a mixture, whose expected keys are those of its sources, one after another."""
+    """A mixture's sources. Its expected keys are theirs, one source after another."""
 
     names: tuple[str, ...]
     rows: tuple[int, ...]

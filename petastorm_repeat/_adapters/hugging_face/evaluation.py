@@ -77,7 +77,7 @@ class EvaluationLoader(DataLoaderStateMixin):
             cursor.abandon()
 
     def _part(self, step: Block) -> tuple[Arguments, int]:
-        """With its number of rows. A rank that has none evaluates another's row, which is left out later."""
+        """This rank's batch and its rows. A rank with none evaluates another's row, dropped later."""
         real = self._inputs.real_rows(step)
         mine = real.slice(*share(real.num_rows, self._rank, self._ranks))
         return self._inputs.of(mine if mine.num_rows else step.slice(0, 1)), mine.num_rows

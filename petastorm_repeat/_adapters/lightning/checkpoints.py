@@ -27,7 +27,7 @@ def take_for_resuming(checkpoint: dict[str, Any], ours: dict[str, Any] | None) -
 
 
 def _mend_counts(epochs: dict[str, Any], batches: dict[str, Any], ours: dict[str, Any]) -> None:
-    """So that they say either that an epoch has more batches to come, or that the next begins."""
+    """Makes Lightning's counts say either that an epoch has more batches to come, or that the next begins."""
     has_closed_epoch = epochs["current"]["processed"] == epochs["current"]["started"] > 0
     is_inside_last_step = batches["current"]["processed"] > batches["current"]["completed"]
     batches["is_last_batch"] = ours["is_over"]  # Lightning sets it before that batch is trained on.

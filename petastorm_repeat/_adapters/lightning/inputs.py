@@ -70,7 +70,7 @@ class Input:
             runtime.set(state, resume=False)
 
     def resume(self, number: int, done: int, place: dict[str, Any] | None, state: Any) -> Any:
-        """Inside an epoch. Returns what stands in for the loader, if it has to be read from the start.
+        """Resumes inside an epoch. Returns a stand-in for the loader, if it has to be read from the start.
 
         `state` is what Lightning itself has saved of the loader, if anything.
         """
@@ -96,7 +96,7 @@ class Input:
         return Skipping(self.outer, done)
 
     def follow(self, fetched: int, ahead: Callable[[], int]) -> None:
-        """From just before Lightning makes its iterator, with so many batches of the epoch behind it."""
+        """Starts to track the loader, just before Lightning makes its iterator, `fetched` batches in."""
         self._loop = None
         if self._loader is not None:
             loops = loops_of(self._loader)
@@ -104,7 +104,7 @@ class Input:
             loops.place_of_trainer = partial(self._state, ahead)
 
     def note_batch(self, fetched: int) -> None:
-        """The same loader may serve for validation, or for a peek, before the next."""
+        """Notes which loop Lightning trains on, since the loader may serve validation or a peek too."""
         if self._loader is not None:
             loops = loops_of(self._loader)
             self._loop = loops.latest
@@ -166,7 +166,7 @@ class Input:
 
 
 class Skipping:
-    """A loader without its first batches, or with None without any."""
+    """A loader without its first `batches`. With None it gives no batch at all."""
 
     def __init__(self, loader: Any, batches: int | None):
         self._loader, self._batches = loader, batches

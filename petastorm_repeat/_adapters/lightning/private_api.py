@@ -20,12 +20,12 @@ def loaders_of(trainer: Any) -> list[Any]:
 
 
 def batches_fetched(trainer: Any) -> int:
-    """In this epoch. Without a length Lightning fetches one ahead, to know which is the last."""
+    """This epoch's fetched batches. Without a length Lightning fetches one ahead, to know the last."""
     return trainer.fit_loop._data_fetcher.fetched
 
 
 def batches_trained(trainer: Any) -> int:
-    """In this epoch. A `training_step` that takes an iterator may take any number of batches from it."""
+    """This epoch's trained batches. A `training_step` that takes an iterator may take any number."""
     if type(trainer.fit_loop._data_fetcher).__name__ == "_DataLoaderIterDataFetcher":
         return batches_fetched(trainer)
     return trainer.fit_loop.epoch_loop.batch_progress.current.processed
@@ -40,7 +40,7 @@ def is_epoch_over(trainer: Any) -> bool:
 
 
 def batches_restored(trainer: Any) -> int:
-    """Those of its first epoch that a starting `fit` takes to be done."""
+    """How many batches of its first epoch a starting `fit` takes to be done."""
     loop = trainer.fit_loop.epoch_loop
     count = loop.batch_progress.current
     if not loop.restarting:

@@ -44,12 +44,12 @@ class Ranks:
         self.agreement.check()
 
     def note_load(self) -> None:
-        """What its loops have told the others no longer holds."""
+        """Withdraws what this rank has told the others about loading a state, since that has now changed."""
         self._has_loaded = True
         self.agreement.exchange(_HAS_LOADED, None)
 
     def check_loads(self) -> None:
-        """For a loop that has made a step, by when the ranks of a job have all loaded what they will."""
+        """Raises if only some ranks have loaded a state. Call it after a step, when all have had the time."""
         if self._has_compared:
             for other, theirs in self.agreement.exchange(_HAS_LOADED, self._has_loaded).items():
                 if theirs not in (None, self._has_loaded):

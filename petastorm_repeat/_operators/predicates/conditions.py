@@ -260,7 +260,7 @@ def _numbers(column: pa.Array, domain: str) -> np.ndarray:
 
 
 def _widened(column: pa.Array) -> pa.Array:
-    """In a type that the kernels take, with a value of any length."""
+    """The column in a type that Arrow's kernels take, and that can hold a value of any length."""
     kind = column.type
     if pa.types.is_decimal(kind) and kind.bit_width < 128:
         return column.cast(pa.decimal128(kind.precision, kind.scale))

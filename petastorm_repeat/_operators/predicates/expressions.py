@@ -133,7 +133,7 @@ def _metadata_entries(schema: pa.Schema) -> Iterator[tuple[str, str]]:
 
 
 def _test(node: _Node, *, wanted: bool) -> Any:
-    """For the rows in which the node is `wanted`. Where it is null, it is neither true nor false."""
+    """The test that keeps the rows in which the node is `wanted`. A null is neither true nor false."""
     call = node.name if node.kind == "call" else None
     if call == "invert":
         return _test(node.arguments[0], wanted=not wanted)

@@ -105,7 +105,7 @@ def plain(value: Any) -> Any:
 
 
 def domain_of_type(kind: pa.DataType) -> str | None:
-    """None for a type that does not hold single values."""
+    """The type's domain, or None for a type that does not hold single values."""
     return next((name for name, tests in _DOMAINS_OF_TYPES.items() if any(t(kind) for t in tests)), None)
 
 

@@ -49,7 +49,7 @@ def check_form(condition: Condition, folders: Collection[str]) -> None:
 
 
 def _of_other_form(forms: list[str], values: list[str], may_be_shorter: bool) -> tuple[str, str] | None:
-    """A month or a year may stand for the start of its first day."""
+    """A folder, and a value whose form no folder has. A month or a year may stand for its first day."""
 
     def shape(text: str) -> str:
         return _DIGITS.sub(lambda digits: "y" if len(digits[0]) == 4 and not digits.start() else "0", text)

@@ -110,7 +110,7 @@ class Listing:
         return replace(self, stored_columns={**self.stored_columns, **new}) if new else self
 
     def folder_value(self, file: DataFile, name: str, kind: pa.DataType) -> pa.Scalar:
-        """For a file that lacks one of the `stored_columns`."""
+        """The value that its folder gives to a file that lacks one of the `stored_columns`."""
         try:
             return partitions.parse_values([file.partition.get(name)], kind)[0]
         except (ValueError, NotImplementedError) as error:

@@ -34,7 +34,7 @@ def parse_folders(folders: str) -> dict[str, str | None]:
 
 
 def without_sql_null(texts: list[str | None]) -> list[str | None]:
-    """For a column that is not text. A writer that knows Hive's name for a null does not use this one."""
+    """Reads "NULL" as a null, for a column that is not text, unless Hive's name for one is there too."""
     return texts if None in texts else [None if text == _SQL_NULL else text for text in texts]
 
 

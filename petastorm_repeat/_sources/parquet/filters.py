@@ -87,7 +87,7 @@ class Filters:
 def ruled_out_by_predicate(
     predicate: Any, manifest: Manifest, fields: Mapping[str, UnischemaField], groups: np.ndarray
 ) -> np.ndarray:
-    """Those of the `groups`, a mask, in which the footers prove that the predicate keeps no row.
+    """Narrows the mask `groups` to those in which the footers prove that the predicate keeps no row.
 
     Raises ValueError if the predicate lists a value that its column cannot be compared with.
     """

@@ -12,7 +12,7 @@ from petastorm_repeat._sources.stores.file_bytes import DataFile
 
 
 def case_conflicts(files: Iterable[tuple[DataFile, Layout | None]]) -> dict[str, str]:
-    """For columns, folders and struct members that some files spell in one case and others in another."""
+    """An error for each column, folder or struct member that the files spell in different cases."""
     kinds = {(layout, tuple(file.partition)): file.path for file, layout in files}
     spellings: dict[tuple[str, ...], dict[tuple[str, ...], list[str]]] = {}
     for (layout, folders), path in kinds.items() if len(kinds) > 1 else ():

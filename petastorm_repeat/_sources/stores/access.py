@@ -160,7 +160,7 @@ class _Client:
 
     @property
     def reading(self) -> pafs.FileSystem:
-        """For data. A listing keeps the client's own retries, which repeat one page and not all."""
+        """The client that reads data. Listings keep the other, whose own retries repeat just one page."""
         if self._reading is None:
             self._reading = without_retries(self.filesystem)
         return self._reading

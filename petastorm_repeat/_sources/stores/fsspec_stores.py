@@ -127,7 +127,7 @@ def _is_inherited(filesystem: Any, method: str) -> bool:
 
 
 def _time_in(details: Mapping[str, Any]) -> datetime | None:
-    """By the names of s3fs and adlfs."""
+    """The time of a file's last change, under the names that s3fs and adlfs give it."""
     time = details.get("LastModified") or details.get("last_modified")
     return time if isinstance(time, datetime) else None
 

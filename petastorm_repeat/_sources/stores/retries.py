@@ -120,7 +120,7 @@ def in_parallel(work: Callable[[_Item], _Result], items: Sequence[_Item], thread
 def in_parallel_if_waiting(
     work: Callable[[_Item], _Result], items: Sequence[_Item], threads: int
 ) -> list[_Result]:
-    """For local files, which many threads slow down on a disk and speed up on a network mount."""
+    """Times the first items, since many threads slow a local disk down but speed a network mount up."""
     results, waits = [], 0
     for item in items[:_TRIAL_ITEMS]:
         wall, busy = time.perf_counter(), time.thread_time()

@@ -70,13 +70,13 @@ class Column:
 
 
 def inner_fields(kind: pa.DataType) -> list[pa.Field]:
-    """Those that are a Column's `parts`."""
+    """The fields that a Column of this type has as its `parts`."""
     kind = kind.field(0).type if pa.types.is_map(kind) else kind
     return [kind.field(index) for index in range(kind.num_fields)]
 
 
 def delivered_field(field: pa.Field) -> pa.Field:
-    """With large offsets, so that many row groups can be joined, and with no notes."""
+    """The field with no metadata, and with large offsets, so that many row groups can be joined."""
     kind = getattr(field.type, "storage_type", field.type)
     inner = [(each.name, delivered_field(each).type) for each in inner_fields(kind)]
     if pa.types.is_struct(kind):

@@ -56,7 +56,7 @@ class TableState:
     files: dict[tuple[Any, ...], Add] = field(default_factory=dict)
 
     def apply(self, actions: Sequence[Action]) -> None:
-        """Those of one commit, which have no order, or of a part of a checkpoint."""
+        """Applies the actions of one commit, which have no order, or of one part of a checkpoint."""
         for action in actions:
             if removed := action.get("remove"):
                 self.files.pop(_key(removed), None)
@@ -125,7 +125,7 @@ class Log:
         return state
 
     def version_at(self, time: datetime.datetime) -> int:
-        """The last one that was committed by then."""
+        """The last version that was committed by that time."""
         oldest = 0 if 0 in self._commits else min(self._checkpoints, default=0)
         numbers = sorted(each for each in self._commits if each >= oldest)
         wanted = (time - _EPOCH) // datetime.timedelta(milliseconds=1)
@@ -200,7 +200,7 @@ def _parsing(file: pafs.FileInfo) -> Iterator[None]:
 
 
 def _whole_checkpoints(entries: Sequence[pafs.FileInfo]) -> dict[int, list[pafs.FileInfo]]:
-    """By version, the files of one. A writer may be at work, or have failed."""
+    """The files of each version's checkpoint. One that lacks parts is being written, or has failed."""
     found = defaultdict(list)
     for entry in entries:
         if (name := _CHECKPOINT.fullmatch(entry.base_name)) and entry.size:

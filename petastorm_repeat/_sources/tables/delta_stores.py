@@ -63,7 +63,7 @@ class DeltaVersion:
 
 
 def _url_and_options(url: str, store: Store) -> tuple[str, dict[str, str] | None]:
-    """By which deltalake reaches the folder that `url` names in this store."""
+    """The URL and the options by which deltalake reaches the folder that `url` names in this store."""
     path = resolve(url, filesystem=store.filesystem)[1]
     store.infos([f"{path}/_delta_log"])  # That replaces keys which have expired.
     filesystem = store.filesystem

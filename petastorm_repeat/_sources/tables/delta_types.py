@@ -28,7 +28,7 @@ _LAST_ZONE_WITH_SECONDS = 94_694_400 * 10**6  # It ended before 1973.
 
 
 class UnknownTypeError(ValueError):
-    """The message is the type."""
+    """A type that this reader lacks. The message is the type's name."""
 
 
 def column_of(declared: Mapping[str, Any], mapping_mode: str) -> Column:
@@ -74,7 +74,7 @@ def partition_value(text: str | None, kind: pa.DataType) -> Any:
 
 
 def trusted_bounds(least: Any, greatest: Any, kind: pa.DataType) -> pa.Array | None:
-    """From JSON's values, as far as all writers' are known to hold."""
+    """A column's bounds from the log's JSON, widened so that they hold for every known writer, or None."""
     if least is None or greatest is None:
         return None
     with contextlib.suppress(ValueError, TypeError, OverflowError, AttributeError, pa.ArrowException):

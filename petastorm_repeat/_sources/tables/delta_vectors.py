@@ -28,7 +28,7 @@ _UUID_CHARACTERS = 20
 
 @dataclass(frozen=True)
 class Vector:
-    """Its length is the number of deleted rows, which the log tells."""
+    """A deletion vector. Its length is the number of deleted rows, which the log tells."""
 
     cardinality: int
     size: int

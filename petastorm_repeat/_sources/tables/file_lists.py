@@ -29,14 +29,14 @@ from petastorm_repeat._sources.tables.snapshot import Snapshot
 
 
 def has_delta_log(store: Store, folder: str) -> bool:
-    """False too if that cannot be found out."""
+    """Whether the folder holds a Delta log. It is False too if that cannot be found out."""
     with contextlib.suppress(Exception):  # Each client has errors of its own.
         return store.infos([f"{folder}/_delta_log"])[0].type == pafs.FileType.Directory
     return False
 
 
 def refuse_misread_files(listing: Listing, url: str) -> None:
-    """`url` is one of those that were listed."""
+    """Raises if the files mean something else in their table. `url` is any of those that were listed."""
     store, by_folder = listing.store, defaultdict(list)
     # The listing of a folder has shown any table in it, but not one that its links lead into.
     picked = [file.path for file in listing.files if listing.root is None]
@@ -106,7 +106,7 @@ def _tables_above(store: Store, by_folder: dict[str, list[str]]) -> dict[tuple[s
 
 
 def _ancestors(folder: str) -> Sequence[str]:
-    """Itself first."""
+    """The folder, and then each folder above it."""
     return [folder, *_ancestors(posixpath.dirname(folder))] if folder.strip("/") else []
 
 

@@ -42,7 +42,7 @@ class IcebergFile(TableFile):
 
 
 class Statistics(NamedTuple):
-    """Of one column, with an entry for each file. Null is unknown."""
+    """One column's statistics, with an entry for each file. A null entry is unknown."""
 
     least: pa.Array
     greatest: pa.Array

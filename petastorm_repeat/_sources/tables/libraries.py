@@ -11,7 +11,7 @@ _PACKAGES = {DELTA: "deltalake pyroaring", ICEBERG: "pyiceberg"}
 
 
 def module_for(kind: str) -> ModuleType:
-    """It has `open_table`, and `snapshot_in` for a store that is at hand."""
+    """Our module for that format. Each has `open_table`, and `snapshot_in` for a store that is open."""
     return imported_for(kind, f"{__package__}.{_MODULES[kind]}")
 
 

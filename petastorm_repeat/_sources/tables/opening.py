@@ -82,7 +82,7 @@ def is_table_object(value: Any) -> bool:
 
 
 def _kind_of_object(value: Any) -> str | None:
-    """By the modules of its classes, so that nothing is imported."""
+    """The format of a table's object, told by the modules of its classes, so that nothing is imported."""
     for kind in type(value).__mro__:
         if kind.__module__ in ("deltalake.table", f"{__package__}.delta_stores"):
             return DELTA

@@ -30,7 +30,7 @@ class TableFile(DataFile):
     after_change: ClassVar[str] = f"after this version of the table was written. {VACUUMED}"
 
     def deleted_positions(self, store: Store) -> np.ndarray:
-        """Sorted."""
+        """The positions of the file's deleted rows, in ascending order."""
         return np.asarray(self.deleted)
 
     def may_be_resized(self, rows: int) -> bool:

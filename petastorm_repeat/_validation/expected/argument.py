@@ -100,7 +100,7 @@ def _options_of(reader: Any) -> Any:
 
 
 def _selected(reader: Any, request: Request) -> Assignment:
-    """Of all the reader's shards together."""
+    """The rows that the reader selects, in all of its shards together."""
     options = _options_of(reader)
     spec = options.transform_spec
     edited = [field[0] for field in spec.edit_fields if field[0] in request.key.names] if spec else []

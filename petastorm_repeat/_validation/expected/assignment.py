@@ -36,7 +36,7 @@ class Assignment:
         return [table for find in self.bad_keys for table in find()]
 
     def of_all_workers(self, gather: Callable[[Any], list[Any]]) -> Assignment:
-        """For a validator that sees every worker's samples. `gather` lists each worker's value."""
+        """The assignment of a validator that sees all workers' samples. `gather` lists each one's value."""
         ranks = len(gather(None))
         if self.whole is None and ranks > 1:
             raise ValueError(

@@ -32,7 +32,7 @@ def _delta_batches(origin: Any, names: Sequence[str]) -> Iterator[pa.RecordBatch
 
 
 def _own_batches(origin: Any, names: Sequence[str]) -> Iterator[pa.RecordBatch]:
-    """These check the order, the shards and the resuming, but not how the log was read."""
+    """Reads with our own code, which still checks order, shards and resuming, but not the log's reading."""
     manifest = load_manifest(open_dataset(origin))
     for group in range(len(manifest.group_rows)):
         for table in manifest.stream(group, names, 1 << 16):

@@ -53,7 +53,7 @@ def _ask_about_frame(predicate: Any, rows: StoredRows, names: list[str]) -> np.n
 
 
 def _ask_with_parts_answered(predicate: Any, rows: StoredRows) -> np.ndarray:
-    """For a combination that takes single rows, of predicates that take only frames."""
+    """The mask of a combination that takes single rows, although its parts take only frames."""
     combination = copy.copy(predicate)
 
     def answered(part: Any) -> Any:
@@ -122,7 +122,7 @@ def function_keys(key: Key, rows: StoredRows) -> pa.Table:
 
 
 def series_keys(ngram: Any, key_steps: Mapping[str, int], groups: Sequence[tuple[Any, ...]]) -> pa.Table:
-    """Of an NGram's windows. A group is its number, its file, its rows' series and times, and their keys."""
+    """The keys of an NGram's windows. A group is its number and file, and its rows' series, times, keys."""
     windows = _windows(ngram, groups, ngram.span_row_groups)
     numbers = np.repeat([group[0] for group in groups], [len(group[3]) for group in groups])
     if ngram.span_row_groups is None and all(numbers[each[0]] == numbers[each[-1]] for each in windows):

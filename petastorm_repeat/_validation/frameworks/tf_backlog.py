@@ -26,8 +26,9 @@ class Backlog:
         return options.merge(lenient)
 
     def put(self, head: Any, tensors: Sequence[Any]) -> None:
-        """In the graph. `head` is a ticket and a position. The queue pads what it hands out, so the
-        lengths go in too.
+        """Queues one element's keys, inside the graph. `head` is a ticket and a position.
+
+        The queue pads what it hands out, so the lengths go in too.
         """
         vectors = [each if each.shape.rank == 1 else tf.reshape(each, [-1]) for each in tensors]
         components = [head, *vectors, *(tf.size(each) for each in vectors)]

@@ -119,7 +119,7 @@ def _same_order(group: tuple[Pass, ...], previous: tuple[Pass, ...]) -> bool:
 
 
 def _each_wanted_once(tally: Tally) -> Tally:
-    """With nothing to expect, every key looks like a stranger; only repeats can be told."""
+    """Keeps only the repeats: where nothing is expected, every key would count as unexpected."""
     faults = tally.faults.filter(pc.field("seen") > 1)
     once = pa.repeat(pa.scalar(1, pa.int64()), faults.num_rows)
     return replace(tally, faults=faults.set_column(faults.column_names.index("wanted"), "wanted", once))

@@ -45,7 +45,7 @@ def plotted_positions(count: int) -> np.ndarray:
 
 
 def sampled_positions(counts: Sequence[int]) -> np.ndarray:
-    """Those of the plot, and those by which mixing is measured."""
+    """The positions that are plotted, and those at which the mixing score is measured."""
     return np.union1d(plotted_positions(sum(counts)), run_positions(counts))
 
 

@@ -87,7 +87,7 @@ class _Stretch:
             self._sample, self._labels = sample.extended(np.concatenate(self._labels)), []
 
     def as_pass(self, number: int | None, batch_size: int | None = None) -> Pass:
-        """Its keys are the same object until more are added, so what was computed from it can be kept."""
+        """The pass so far. Its keys stay one object until more are added, so its tally can be reused."""
         self.compact()
         return Pass(number, self._kept, batch_size, self._sample)
 

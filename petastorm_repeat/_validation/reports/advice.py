@@ -20,7 +20,7 @@ def has_labels(epochs: Sequence[Outcome]) -> bool:
 
 
 def poor_mixing(log: Log, epochs: Sequence[Outcome]) -> str | None:
-    """One worker's batches are only a part of each step, and a first epoch is no order of storage."""
+    """Advice on a low mixing score. One shard alone, or a log with no labels or stored order, gets none."""
     if log.lone_shard or not (log.expected or has_labels(epochs)):
         return None
     judged = [epoch for epoch in epochs if epoch.complete and epoch.count >= _LEAST_SAMPLES]

@@ -107,7 +107,7 @@ def _facts(file: OpenFile) -> _FileFacts:
 
 
 def _live_facts(manifest: Manifest, number: int) -> _FileFacts:
-    """Of a table's file. A footer counts deleted rows too, so it only shows that there are no nulls."""
+    """The facts of a table's file. Its footer counts deleted rows, so it can only show a lack of nulls."""
     layout, footer = manifest.layout(number), manifest.file_metadata(number)
     facts = _FileFacts([], [], {each.name: str(each.type) for each in manifest.arrow_schema}, Counter(), {})
     for group in range(*manifest.group_file.searchsorted([number, number + 1])):

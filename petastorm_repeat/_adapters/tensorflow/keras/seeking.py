@@ -45,7 +45,7 @@ def batch_size(chain: Chain, above: tuple) -> tuple[int, bool] | None:
 
 
 def state_after(chain: Chain, above: tuple, elements: int) -> State | None:
-    """That many elements into the next iteration. None where only reading them would tell."""
+    """The state that many elements into the next iteration, or None if only reading them would tell."""
     pipeline, length = chain.pipeline, chain.cardinality()
     size = pipeline.batch.size if pipeline.batch and chain.spans_passes else chain.rows_per_element
     if size is None or chain.loaded is not None or not chain.has_only(*_KEEP_THE_ROWS):

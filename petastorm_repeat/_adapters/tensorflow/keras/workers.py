@@ -10,7 +10,7 @@ from petastorm_repeat._operators.drop_short_batch import DropShortBatch
 
 
 def sharing_of(chain: Chain | None, above: tuple) -> Sharing | None:
-    """None if a step is no known run of the global order."""
+    """How the workers share each step's rows, or None if a step is no known run of the global order."""
     if chain is None or (found := seeking.batch_size(chain, above)) is None:
         return None
     (size, spans_passes), pipeline = found, chain.pipeline

@@ -14,7 +14,7 @@ _NOTE = b"huggingface"
 
 
 def class_names(footers: Iterable[pq.FileMetaData], columns: Collection[str]) -> dict[str, list[str]]:
-    """Of those columns that hold class labels, or lists of them. Other writers' data costs one look."""
+    """The class names of each column of labels, or lists of them. Of other writers, one footer is read."""
     notes = takewhile(bool, ((footer.metadata or {}).get(_NOTE) for footer in footers))
     found: dict[str, set[tuple[str, ...]]] = {}
     for note in dict.fromkeys(notes):

@@ -45,7 +45,7 @@ class NamedSplits:
         return self._overruled_files()
 
     def of_unusual_name(self, split: str) -> set[str]:
-        """Beyond the Hub's rules: the shards, the folder or the file of just that name."""
+        """The shards, the folder or the file of just that name, which the Hub's rules would not find."""
         names = (name for name in self._names if split not in SPLIT_OF_WORD or not self._kind(name))
         return {
             n for n in names if split in (*posixpath.splitext(n)[0].split("/"), *_otherwise(n), *_shard(n))
