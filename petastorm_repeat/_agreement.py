@@ -7,7 +7,6 @@ No rank waits for another, so a loader that one rank makes alone cannot hang.
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import json
 import os
 import sys
@@ -15,6 +14,8 @@ import traceback
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
+
+from petastorm_repeat._formats.fingerprints import digest
 
 _made: Counter[str] = Counter()
 _prefixes: dict[Any, str | None] = {}  # by process group. None for one that a fork has copied.
@@ -27,14 +28,14 @@ def place_in_process_group() -> tuple[int, int]:
 
 
 class Agreement:
-    """Of the ranks that have come the same way to the same line of the program, and as often.
+    """Links the ranks that have come the same way to the same line of the program, and as often.
 
     Only that tells one loader with different options from two loaders, of which a rank makes one alone.
     """
 
     def __init__(self) -> None:
         lines = [(frame.f_code.co_name, line) for frame, line in traceback.walk_stack(None)]
-        _made[site := _digest(lines)] += 1
+        _made[site := digest(repr(lines))] += 1
         self._name = f"{site}/{_made[site]}"
 
     def first(self, topic: str, mine: Any) -> Any:
@@ -45,7 +46,7 @@ class Agreement:
         return json.loads(text)
 
     def compare(self, described: Mapping[str, Any], shard: int) -> None:
-        """For ranks that each read one shard of the same rows."""
+        """Raises unless the ranks have described the same rows, and each has a shard of its own."""
         rank, mine = place_in_process_group()[0], json.loads(json.dumps(described, default=repr))
         other, theirs = self.first("options", [rank, mine])
         if differing := [name for name in mine | theirs if mine.get(name) != theirs.get(name)]:
@@ -77,7 +78,7 @@ class Agreement:
 
     def is_second_to_read(self, rows: Any) -> bool:
         rank = place_in_process_group()[0]
-        return bool(self.first(f"reader of {_digest(rows)}", rank) != rank)
+        return bool(self.first(f"reader of {digest(repr(rows))}", rank) != rank)
 
     def refuse(self, problem: str) -> None:
         """The other ranks raise it at their next `check`."""
@@ -107,7 +108,7 @@ class Agreement:
 
 
 def _read(store: Any, key: str) -> Any:
-    """None if it has not been set, where `get` would wait."""
+    """The key's value, or None if it has not been set. The store's own `get` would wait for it."""
     return json.loads(store.compare_set(key, "", "") or "null")
 
 
@@ -118,13 +119,9 @@ def _group() -> Any:
 
 
 def _leave_the_parents_store() -> None:
-    """Its socket is the parent's too."""
+    """A forked child must not use the store, since it shares the socket with its parent."""
     if (group := _group()) is not None:
         _prefixes[group] = None
-
-
-def _digest(value: Any) -> str:
-    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
 
 
 if hasattr(os, "register_at_fork"):

@@ -5,40 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, TypeAlias
 
 import pyarrow as pa
 
 from petastorm_repeat._validation import keys
 from petastorm_repeat._validation.digest import Digest
 from petastorm_repeat._validation.labels import LabelSample
-
-
-class Kept(Protocol):
-    """What is kept of some keys in order. It is immutable."""
-
-    @classmethod
-    def of(cls, table: pa.Table) -> Kept: ...
-
-    @classmethod
-    def joined(cls, parts: Iterable[Any]) -> Kept:
-        """One part after another."""
-
-    def table(self) -> pa.Table:
-        """The keys, or a ValueError if they are not kept."""
-
-    def typed(self) -> pa.Table:
-        """A table from which the keys' types can be told."""
-
-    @property
-    def count(self) -> int: ...
-
-    @property
-    def digest(self) -> str:
-        """A hash of the keys and their order."""
-
-    @property
-    def digest_in_any_order(self) -> str: ...
 
 
 class Run:
@@ -53,17 +26,20 @@ class Run:
         return Run(table)
 
     @classmethod
-    def joined(cls, parts: Iterable[Run]) -> Run:
+    def joined(cls, parts: Iterable[Any]) -> Run:
+        """One run after another."""
         return Run(keys.join([part.table() for part in parts]))
 
     def table(self) -> pa.Table:
         return self._table
 
     def typed(self) -> pa.Table:
+        """A table from which the keys' types can be told."""
         return self.table()
 
     @cached_property
     def digest(self) -> str:
+        """A hash of the keys and their order."""
         return keys.digest(self.table())
 
     @cached_property
@@ -71,11 +47,12 @@ class Run:
         return keys.digest(keys.in_key_order(keys.join([self.table()], keys.shown_schema([self.table()]))))
 
 
+Kept: TypeAlias = Run | Digest  # Both are immutable, and have the same methods.
 KEEPS: dict[str, type[Kept]] = {"samples": Run, "digest": Digest}
 
 
-class Sources(NamedTuple):
-    """Of a mixture, whose expected keys are those of its sources, one after another."""
+class MixtureSources(NamedTuple):
+    """A mixture's sources. Its expected keys are theirs, one source after another."""
 
     names: tuple[str, ...]
     rows: tuple[int, ...]
@@ -88,14 +65,14 @@ class Sources(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Expected:
+class ExpectedKeys:
     keys: Kept
     dataset: str | None = None  # A hash of the files, where the keys were read from files.
     left_out: int = 0  # By all shards together, as shard_remainder="drop" asks.
     padded: bool = False
     transformed: bool = False  # By a function that we did not run.
     share: tuple[int, int] | None = None  # Its index and their number, if `keys` is only a share.
-    sources: Sources | None = None
+    sources: MixtureSources | None = None
 
     @property
     def epoch_rows(self) -> int:
@@ -111,7 +88,7 @@ class Pass:
 
 
 @dataclass(frozen=True)
-class Worker:
+class WorkerLog:
     passes: tuple[Pass, ...]
     shard: tuple[int, int] | None = None
     shard_rows: int | None = None
@@ -131,13 +108,13 @@ class Worker:
 class Log:
     key_names: tuple[str, ...]  # Empty for a function.
     schema: pa.Schema
-    expected: Expected | None
-    workers: tuple[Worker, ...]
+    expected: ExpectedKeys | None
+    workers: tuple[WorkerLog, ...]
     merged: bool = False
     keep: str = "samples"
 
     @property
-    def lone_shard(self) -> Worker | None:
+    def lone_shard(self) -> WorkerLog | None:
         """The worker, if this is one shard's own log, of which nothing tells which rows it should hold."""
         return None if self.merged or self.workers[0].shard is None else self.workers[0]
 
@@ -147,7 +124,7 @@ class Log:
         return set(keys.Keys(keys.join(tables, self.schema))) if tables else set()
 
     @property
-    def sources(self) -> Sources | None:
+    def sources(self) -> MixtureSources | None:
         return self.expected.sources if self.expected else None
 
     @property
@@ -173,7 +150,7 @@ def merge_logs(logs: Sequence[Log], labels: Sequence[str]) -> Log:
     return replace(first, schema=schema, expected=expected, workers=workers, merged=True)
 
 
-def whole_of(given: Sequence[Expected]) -> Expected:
+def whole_of(given: Sequence[ExpectedKeys]) -> ExpectedKeys:
     """Adds up the workers' shares of the expected keys, if shares are what they have."""
     first = given[0]
     if first.share is None:

@@ -14,6 +14,7 @@ from petastorm_repeat._adapters.torch.base import LoopingLoader, loops_of, ranks
 from petastorm_repeat._adapters.torch.dataset import ReaderDataset
 from petastorm_repeat._adapters.torch.loops import Loop
 from petastorm_repeat._adapters.torch.parquet_loader import ParquetLoader
+from petastorm_repeat._adapters.torch.ranks import check_replicas
 from petastorm_repeat._formats.fingerprints import WEIGHTS, digest
 from petastorm_repeat._formats.reader_state import VERSION
 from petastorm_repeat._opening import runtime_of
@@ -46,16 +47,8 @@ class Input:
     def check_ranks(self, strategy: Any) -> None:
         replicas = (getattr(strategy, "distributed_sampler_kwargs", None) or {}).get("num_replicas")
         for each in self.ours:
-            if (
-                isinstance(each, ParquetLoader)
-                and each.options.place is None
-                and replicas not in (None, each.num_ranks)
-            ):
-                raise ValueError(
-                    f"The strategy has {replicas} copies of the model, but the loader divides the rows among "
-                    f"all {each.num_ranks} ranks. Pass the data-parallel rank and size as cur_shard and "
-                    "shard_count."
-                )
+            if isinstance(each, ParquetLoader) and each.options.place is None and replicas is not None:
+                check_replicas("The strategy", replicas, each.num_ranks)
             ranks_of(each).compare(runtime_of(getattr(each, "reader", each)) or _runtime(each))
             ranks_of(each).check_training()
 
@@ -78,7 +71,7 @@ class Input:
             runtime.set(state, resume=False)
 
     def resume(self, number: int, done: int, place: dict[str, Any] | None, state: Any) -> Any:
-        """Inside an epoch. Returns what stands in for the loader, if it has to be read from the start.
+        """Resumes inside an epoch. Returns a stand-in for the loader, if it has to be read from the start.
 
         `state` is what Lightning itself has saved of the loader, if anything.
         """
@@ -104,7 +97,7 @@ class Input:
         return Skipping(self.outer, done)
 
     def follow(self, fetched: int, ahead: Callable[[], int]) -> None:
-        """From just before Lightning makes its iterator, with so many batches of the epoch behind it."""
+        """Starts to track the loader, just before Lightning makes its iterator, `fetched` batches in."""
         self._loop = None
         if self._loader is not None:
             loops = loops_of(self._loader)
@@ -112,7 +105,7 @@ class Input:
             loops.place_of_trainer = partial(self._state, ahead)
 
     def note_batch(self, fetched: int) -> None:
-        """The same loader may serve for validation, or for a peek, before the next."""
+        """Notes which loop Lightning trains on, since the loader may serve validation or a peek too."""
         if self._loader is not None:
             loops = loops_of(self._loader)
             self._loop = loops.latest
@@ -175,7 +168,7 @@ class Input:
 
 
 class Skipping:
-    """A loader without its first batches, or with None without any."""
+    """A loader without its first `batches`. With None it gives no batch at all."""
 
     def __init__(self, loader: Any, batches: int | None):
         self._loader, self._batches = loader, batches

@@ -48,7 +48,7 @@ class Add(NamedTuple):
 
 
 @dataclass
-class State:
+class TableState:
     """A table at one version."""
 
     protocol: Action = field(default_factory=dict)
@@ -56,7 +56,7 @@ class State:
     files: dict[tuple[Any, ...], Add] = field(default_factory=dict)
 
     def apply(self, actions: Sequence[Action]) -> None:
-        """Those of one commit, which have no order, or of a part of a checkpoint."""
+        """Applies the actions of one commit, which have no order, or of one part of a checkpoint."""
         for action in actions:
             if removed := action.get("remove"):
                 self.files.pop(_key(removed), None)
@@ -98,7 +98,7 @@ class Log:
             )
         self.newest = max([*self._commits, *self._checkpoints])
 
-    def state_at(self, version: int) -> State:
+    def state_at(self, version: int) -> TableState:
         if not 0 <= version <= self.newest:
             raise DataReadError(
                 f"Cannot open version {version} of the Delta table {self._root}: its versions go from 0 to "
@@ -114,7 +114,7 @@ class Log:
                     f"Cannot open version {version} of the Delta table {self._root}: its log lacks the "
                     f"commit {number}. {VACUUMED}"
                 )
-        state = State()
+        state = TableState()
         for part in self._checkpoints.get(start, ()):
             self._apply_checkpoint(state, part)
         for first in range(0, len(numbers), _FILES_AT_ONCE):
@@ -125,7 +125,7 @@ class Log:
         return state
 
     def version_at(self, time: datetime.datetime) -> int:
-        """The last one that was committed by then."""
+        """The last version that was committed by that time."""
         oldest = 0 if 0 in self._commits else min(self._checkpoints, default=0)
         numbers = sorted(each for each in self._commits if each >= oldest)
         wanted = (time - _EPOCH) // datetime.timedelta(milliseconds=1)
@@ -158,7 +158,7 @@ class Log:
             time = (first[0].get("commitInfo") or {}).get("inCommitTimestamp") if first else None
             return None if time is None else int(time)
 
-    def _apply_checkpoint(self, state: State, file: pafs.FileInfo) -> None:
+    def _apply_checkpoint(self, state: TableState, file: pafs.FileInfo) -> None:
         data, sidecars = self._fetch(file), []
         with _parsing(file):
             for actions in [_json_actions(data)] if file.path.endswith(".json") else _parquet_actions(data):
@@ -200,7 +200,7 @@ def _parsing(file: pafs.FileInfo) -> Iterator[None]:
 
 
 def _whole_checkpoints(entries: Sequence[pafs.FileInfo]) -> dict[int, list[pafs.FileInfo]]:
-    """By version, the files of one. A writer may be at work, or have failed."""
+    """The files of each version's checkpoint. One that lacks parts is being written, or has failed."""
     found = defaultdict(list)
     for entry in entries:
         if (name := _CHECKPOINT.fullmatch(entry.base_name)) and entry.size:

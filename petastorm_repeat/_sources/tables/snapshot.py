@@ -30,7 +30,7 @@ class TableFile(DataFile):
     after_change: ClassVar[str] = f"after this version of the table was written. {VACUUMED}"
 
     def deleted_positions(self, store: Store) -> np.ndarray:
-        """Sorted."""
+        """The positions of the file's deleted rows, in ascending order."""
         return np.asarray(self.deleted)
 
     def may_be_resized(self, rows: int) -> bool:
@@ -55,9 +55,6 @@ class Snapshot(Listing):
         """The columns for which the log gives every file a value."""
         shared = set(self.columns).intersection(*(file.partition for file in self.files))
         return pa.schema(each.field for name, each in self.columns.items() if name in shared and self.files)
-
-    def partition_values(self, file: DataFile) -> dict[str, Any]:
-        return {name: self.partition_scalar(file, name).as_py() for name in self.partition_schema.names}
 
     def partition_scalar(self, file: DataFile, name: str) -> pa.Scalar:
         return pa.scalar(file.partition[name], self.columns[name].field.type)

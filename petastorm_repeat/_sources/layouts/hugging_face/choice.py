@@ -5,16 +5,13 @@ from __future__ import annotations
 import posixpath
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
+from petastorm_repeat._sources.layouts.found import Found
 from petastorm_repeat._sources.layouts.hugging_face.card import Subset, read_subset
 from petastorm_repeat._sources.layouts.hugging_face.splits import SPLIT_OF_WORD, NamedSplits, split_partition
 from petastorm_repeat._sources.layouts.side_files import has_side_name
 from petastorm_repeat._sources.stores.access import Store
 from petastorm_repeat._sources.stores.fsspec_stores import relative_to
-
-if TYPE_CHECKING:
-    from petastorm_repeat._sources.layouts.discovery import Found
 
 ALL = "all"
 
@@ -108,7 +105,7 @@ def _by_names(where: str, names: set[str], split: str | None, is_alone: bool) ->
         return names
     named = NamedSplits(names)
     if split is None:
-        if splits := named.mixed_splits():
+        if splits := named.splits_read_together():
             raise _several_splits(where, splits)
         return names
     if (name := _known(split, named.files)) is not None:

@@ -37,15 +37,15 @@ class NamedSplits:
             for split in self._kind(name).intersection(self.files):
                 self.files[split].add(name)
 
-    def mixed_splits(self) -> list[str]:
-        """The splits that reading every file would mix. It counts those that the Hub would pass over."""
+    def splits_read_together(self) -> list[str]:
+        """The splits of all the files, if there are several. Those that the Hub would pass over count."""
         kinds = {frozenset(self._kind(name) or _otherwise(name)) for name in self._telling} - {frozenset()}
         if len(kinds) > 1 and self.files:
             return sorted(frozenset().union(*kinds))
         return self._overruled_files()
 
     def of_unusual_name(self, split: str) -> set[str]:
-        """Beyond the Hub's rules: the shards, the folder or the file of just that name."""
+        """The shards, the folder or the file of just that name, which the Hub's rules would not find."""
         names = (name for name in self._names if split not in SPLIT_OF_WORD or not self._kind(name))
         return {
             n for n in names if split in (*posixpath.splitext(n)[0].split("/"), *_otherwise(n), *_shard(n))
