@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from petastorm_repeat._columns import Block, Column, to_batch, to_cells
-from petastorm_repeat._columns.blocks.splitting import in_batches
+from petastorm_repeat._columns import Block, to_batch, to_cells
+from petastorm_repeat._columns.blocks.splitting import convert_batches
 from petastorm_repeat._operators.fields import ngram_schemas
 from petastorm_repeat._runtime.cursor import Converter
 from petastorm_repeat._runtime.pipeline import Output, Pipeline
-from petastorm_repeat._schema.unischema import Unischema, UnischemaField, row_class
+from petastorm_repeat._schema.unischema import Unischema, row_class
 
 
 def element_maker(schema: Unischema, ngram: Any) -> Callable[[Sequence[Any]], Any]:
@@ -42,9 +42,10 @@ def _rows(output: Output, block: Block) -> list[Any]:
 
 
 def _batches(output: Output, batch_size: int | None, block: Block) -> list[Any]:
-    def convert(column: Column, field: UnischemaField) -> Any:
-        return to_batch(column, field, ragged=field.name in output.ragged_fields)
-
-    fields = list(output.schema.fields.values())
-    batches = in_batches(block, batch_size or block.num_rows, fields, output.ragged_fields, convert)
+    size, columns = batch_size or block.num_rows, []
+    for name, field in output.schema.fields.items():
+        is_ragged = name in output.ragged_fields
+        convert = partial(to_batch, field=field, ragged=is_ragged)
+        columns.append(convert_batches(convert, block.columns[name], size, is_ragged))
+    batches = zip(*columns, strict=True) if columns else [()] * -(-block.num_rows // size)
     return list(map(element_maker(output.schema, None), batches))

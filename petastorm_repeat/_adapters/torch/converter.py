@@ -1,13 +1,28 @@
-"""From blocks to the batches that a loader hands over."""
+"""From blocks to the batches that a loader hands over, made in the reader's threads."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, Literal
 
-from petastorm_repeat._adapters.torch.values import array_column, row_cells, split_column, tensor_column
-from petastorm_repeat._columns import Block, Column, to_cells
-from petastorm_repeat._columns.blocks.splitting import in_batches
+import numpy as np
+
+from petastorm_repeat._adapters.torch.values import (
+    PROMOTED,
+    WIDENED,
+    Form,
+    array_batches,
+    row_cells,
+    tensor_batches,
+)
+from petastorm_repeat._columns import Block, is_numeric
+from petastorm_repeat._columns.conversion.cells import as_dicts
+from petastorm_repeat._columns.conversion.conform import one_value
+from petastorm_repeat._columns.types.casts import UnfitValue
+from petastorm_repeat._columns.types.fields import NUMBER_KINDS, declared_dtype, declared_shape
+from petastorm_repeat._operators.base import BlockOperator
+from petastorm_repeat._operators.fields import PADDING_FIELD
 from petastorm_repeat._runtime.pipeline import Output
 from petastorm_repeat._schema.unischema import UnischemaField
 
@@ -15,57 +30,136 @@ Kind = Literal["tensors", "arrays", "rows"]
 
 
 class TorchConverter:
-    """Called in worker threads. An NGram's batches and rows are dicts from each step to its fields."""
+    """Called in worker threads. An NGram's batches and rows are dicts from each step to its fields.
 
-    def __init__(self, output: Output, kind: Kind, batch_size: int) -> None:
-        self.kind, self._batch_size, self.fields = kind, batch_size, output.fields
-        self._steps = (
-            None if output.ngram is None else range(min(output.ngram.fields), max(output.ngram.fields) + 1)
+    Args:
+        output: Describes the blocks.
+        kind: A batch is a dict of tensors, a dict of NumPy arrays, or a list of rows.
+        batch_size: The rows in each batch.
+        keeps_bools: Otherwise booleans become uint8, as in Petastorm. The flag of padding rows never does.
+        collate_fn: Makes a batch of a list of rows.
+        pad_value: Pads lists of numbers in a batch of tensors.
+        pins: Whether batches go to pinned memory.
+        adds_flag: If the reader has no flag of padding rows, one is added that is always false.
+    """
+
+    def __init__(
+        self,
+        output: Output,
+        kind: Kind,
+        batch_size: int,
+        *,
+        keeps_bools: bool = False,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        pad_value: Any = None,
+        pins: bool = False,
+        adds_flag: bool = False,
+    ) -> None:
+        if collate_fn is not None and pad_value is not None:
+            raise ValueError("pad_value has no effect with a collate_fn, which gets rows. Pass one of them.")
+        self.kind, self._batch_size, self._collate_fn, self._pins = kind, batch_size, collate_fn, pins
+        self.max_rows = BlockOperator.max_rows if kind != "rows" else 1 << 14 if collate_fn is None else 1024
+        steps = _fields_by_step(output)
+        paddings = _paddings(
+            [each for fields in steps.values() for each in fields.items()], output, pad_value
         )
-        if kind == "rows":
-            self.max_rows = 1 << 14
-        # This field is ours and is meant as a mask, so it is spared Petastorm's promotion to uint8.
-        self._padding = output.padding_field
-        self._ragged = {
-            name
-            for name, *_ in self.fields
-            if (name if self._steps is None else name.partition("/")[2]) in output.ragged_fields
-        }
+        self._added: list[str] = []
+        self._forms: dict[int | None, dict[str, Form]] = {step: {} for step in steps}
+        for step, fields in steps.items():
+            if adds_flag and PADDING_FIELD not in fields:
+                self._added.append(PADDING_FIELD if step is None else f"{step}/{PADDING_FIELD}")
+                fields[PADDING_FIELD] = UnischemaField(self._added[-1], np.bool_, ())
+            for name, field in fields.items():
+                is_flag = name == output.padding_field or field.name in self._added
+                promotions = WIDENED if keeps_bools or is_flag else PROMOTED
+                form = Form(field, promotions, name in output.ragged_fields, paddings.get(name))
+                self._forms[step][name] = form
 
     def __call__(self, block: Block) -> list[Any]:
+        if self._added:
+            block = block.with_columns({name: np.zeros(block.num_rows, bool) for name in self._added})
+        size = self._batch_size
         if self.kind == "rows":
-            return block.map_batches(self._rows, self._batch_size)
-        names = [field.name for field in self.fields]
-        batches = in_batches(block, self._batch_size, self.fields, self._ragged, self._column, split_column)
-        return [self.nested(dict(zip(names, batch, strict=True))) for batch in batches]
+            batches = block.map_batches(lambda rows: self._dicts(rows, row_cells, rows.num_rows), size)
+        else:
+            convert = tensor_batches if self.kind == "tensors" else array_batches
+            count = -(-block.num_rows // size)
+            batches = self._dicts(block, lambda column, form: convert(column, form, size), count)
+        if self._collate_fn is not None:
+            batches = list(map(self._collate_fn, batches))
+        return list(map(_pinned, batches)) if self._pins else batches
 
-    def _rows(self, block: Block) -> Any:
-        names = [field.name for field in self.fields]
-        cells = [
-            (to_cells if field.name == self._padding else row_cells)(block.columns[field.name], field)
-            for field in self.fields
-        ]
-        rows = zip(*cells, strict=True) if cells else [()] * block.num_rows
-        return [self.nested(dict(zip(names, row, strict=True))) for row in rows]
-
-    def columns(self, block: Block) -> dict[str, Any]:
-        return {field.name: self._column(block.columns[field.name], field) for field in self.fields}
-
-    def nested(self, values: dict[str, Any]) -> dict[Any, Any]:
-        if self._steps is None:
-            return values
-        window: dict[int, dict[str, Any]] = {step: {} for step in self._steps}
-        for name, value in values.items():
-            step, _, field = name.partition("/")
-            window[int(step)][field] = value
-        return window
+    def only(self, names: Container[str]) -> TorchConverter:
+        """The converter that leaves the other fields out."""
+        narrow = copy.copy(self)
+        narrow._forms = {  # noqa: SLF001
+            step: {name: form for name, form in forms.items() if name in names}
+            for step, forms in self._forms.items()
+        }
+        return narrow
 
     def transformed(self, batch: dict[Any, Any], function: Callable[[Any], Any]) -> dict[Any, Any]:
-        if self._steps is None:
-            return {name: function(column) for name, column in batch.items()}
-        return {step: {name: function(column) for name, column in row.items()} for step, row in batch.items()}
+        """A batch of arrays, with `function` applied to each."""
+        return {
+            key: self.transformed(part, function) if isinstance(part, dict) else function(part)
+            for key, part in batch.items()
+        }
 
-    def _column(self, column: Column, field: UnischemaField) -> Any:
-        convert = tensor_column if self.kind == "tensors" else array_column
-        values = convert(column, field, field.name in self._ragged)
-        return values != 0 if field.name == self._padding else values
+    def _dicts(self, block: Block, convert: Callable[[Any, Form], Sequence[Any]], count: int) -> list[Any]:
+        """`convert` makes `count` values of a column: one for each row, or for each batch."""
+        steps = {
+            step: as_dicts(
+                {name: convert(block.columns[f.field.name], f) for name, f in forms.items()}, count
+            )
+            for step, forms in self._forms.items()
+        }
+        return steps[None] if None in steps else as_dicts(steps, count)
+
+
+def _fields_by_step(output: Output) -> dict[int | None, dict[str, UnischemaField]]:
+    """The block's fields, under the names that a batch gives them. Without an NGram, the step is None."""
+    if output.ngram is None:
+        return {None: {field.name: field for field in output.fields}}
+    first, last = min(output.ngram.fields), max(output.ngram.fields)
+    steps: dict[int | None, dict[str, UnischemaField]] = {step: {} for step in range(first, last + 1)}
+    for field in output.fields:
+        step, _, name = field.name.partition("/")
+        steps[int(step)][name] = field
+    return steps
+
+
+def _paddings(fields: list[tuple[str, UnischemaField]], output: Output, pad_value: Any) -> dict[str, Any]:
+    """For each field of numbers whose shape varies, the value that pads it."""
+    varying = {
+        name: declared_dtype(field)
+        for name, field in fields
+        if is_numeric(field) and None in declared_shape(field) and name not in output.ragged_fields
+    }
+    given = pad_value if isinstance(pad_value, Mapping) else dict.fromkeys(varying, pad_value)
+    paddings = {}
+    for name, value in ((name, value) for name, value in given.items() if value is not None):
+        if name not in varying:
+            raise ValueError(
+                f"pad_value must name lists of numbers that are not in ragged_fields, but got {name!r}. "
+                f"Choose from {list(varying)}."
+            )
+        dtype = varying[name] if varying[name].kind in NUMBER_KINDS else np.dtype(np.int64)
+        try:
+            paddings[name] = one_value(value, dtype)
+        except UnfitValue:
+            raise ValueError(
+                f"pad_value must fit column {name!r}, which is {dtype}, but got {value!r}. Pass a dict with "
+                "a value for each column."
+            ) from None
+    return paddings
+
+
+def _pinned(batch: Any) -> Any:
+    """As in PyTorch's loader, anything with a `pin_memory` method is asked to pin itself."""
+    if hasattr(batch, "pin_memory"):
+        return batch.pin_memory()
+    if type(batch) is dict:
+        return {name: _pinned(part) for name, part in batch.items()}
+    if isinstance(batch, tuple) and hasattr(batch, "_make"):
+        return batch._make(map(_pinned, batch))
+    return type(batch)(map(_pinned, batch)) if type(batch) in (list, tuple) else batch

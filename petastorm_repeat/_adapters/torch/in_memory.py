@@ -76,16 +76,16 @@ class InMemBatchedDataLoader(LoopingLoader):
         capacity = optional_whole_number("rows_capacity", rows_capacity, minimum=1)
         block, output = _read(reader, capacity)
         source = MemorySource(block.num_rows)
-        self._converter = TorchConverter(output, kind_for(self.transform_fn), self.batch_size)
+        convert = TorchConverter(output, kind_for(self.transform_fn), block.num_rows)
         with source.locating_errors(block):
-            self._columns = self._converter.columns(block) if block.num_rows else {}
+            self._columns = convert(block)[0] if block.num_rows else {}
             parts = [block] if capacity else [block.slice(0, _PETASTORMS_CAPACITY), block]
             self._descriptions = {
                 part.num_rows: in_memory_state.describe(part, output.fields, num_epochs, bool(shuffle))
                 for part in parts
             }
-        if self._converter.kind == "arrays":
-            self._columns = {name: self.transform_fn(column) for name, column in self._columns.items()}
+        if convert.kind == "arrays":
+            self._columns = convert.transformed(self._columns, self.transform_fn)
         self.reader.stop()
         self.reader.join()
         self._open(block.num_rows, output, seed)
@@ -135,7 +135,7 @@ class InMemBatchedDataLoader(LoopingLoader):
         self._loops = Loops(self._runtime, pipeline, partial(_row_numbers, 1))
 
     def _finish(self, batch: np.ndarray) -> Any:
-        return self._converter.nested(_taken(self._columns, batch))
+        return _taken(self._columns, batch)
 
     def _current_loops(self) -> Loops:
         # Programs change batch_size between loops.

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,19 +19,49 @@ from petastorm_repeat._columns import (
     to_cells,
     to_dense,
 )
-from petastorm_repeat._columns.blocks.splitting import slices
+from petastorm_repeat._columns.blocks.splitting import convert_batches, each_batch, slices
+from petastorm_repeat._columns.conversion.flattening import flatten
+from petastorm_repeat._columns.conversion.numbers import flat_numbers
+from petastorm_repeat._columns.conversion.padding import pad_batches
 from petastorm_repeat._columns.types.casts import UnfitValue, nanoseconds
+from petastorm_repeat._columns.types.leaves import leaves_of
 from petastorm_repeat._schema.unischema import UnischemaField
 
 Promotions = Mapping[np.dtype, type]
 # PyTorch can do little with these types.
 WIDENED: Promotions = {np.dtype(np.uint16): np.int32, np.dtype(np.uint32): np.int64}
 # Petastorm's choices, from before PyTorch had booleans. Programs rely on them.
-_PROMOTED: Promotions = {**WIDENED, np.dtype(np.bool_): np.uint8}
+PROMOTED: Promotions = {**WIDENED, np.dtype(np.bool_): np.uint8}
 _TENSOR_KINDS = "biufcMm"
 
 
-def tensor_column(column: Column, field: UnischemaField, ragged: bool, to: Promotions = _PROMOTED) -> Any:
+class Form(NamedTuple):
+    """How one column of a block is delivered."""
+
+    field: UnischemaField
+    promotions: Promotions
+    is_ragged: bool
+    padding: Any  # None if its lists are not padded
+
+
+def tensor_batches(column: Column, form: Form, size: int) -> list[Any]:
+    if form.padding is not None:
+        return each_batch(partial(_padded, form), column, size)
+    convert = partial(tensor_column, field=form.field, ragged=form.is_ragged, to=form.promotions)
+    return convert_batches(convert, column, size, form.is_ragged, split_column)
+
+
+def array_batches(column: Column, form: Form, size: int) -> list[np.ndarray]:
+    return convert_batches(partial(_array, form), column, size, form.is_ragged)
+
+
+def _padded(form: Form, column: Column) -> torch.Tensor:
+    flat = flatten(column, leaves_of(form.field)[0])
+    padded, (shape,) = pad_batches(flat, flat_numbers(flat), flat.num_rows, form.padding, at_start=False)
+    return numbers_tensor(padded.reshape(flat.num_rows, *shape), form.promotions)
+
+
+def tensor_column(column: Column, field: UnischemaField, ragged: bool, to: Promotions = PROMOTED) -> Any:
     """A tensor for numbers and times, a dict for structs, and a list with one entry a row for the rest."""
     field = _as_held(column, field)
     if is_numeric(field) and not ragged:
@@ -49,17 +80,17 @@ def split_column(values: Any, size: int) -> list[Any]:
     return list(map(torch.from_numpy, slices(values.numpy(), size)))
 
 
-def array_column(column: Column, field: UnischemaField, ragged: bool) -> np.ndarray:
+def _array(form: Form, column: Column) -> np.ndarray:
     """What a `transform_fn` is given."""
-    field = _as_held(column, field)
-    if ragged or not is_numeric(field):
-        return to_batch(column, field, ragged=ragged)
-    return promoted(to_dense(column, field))
+    field = _as_held(column, form.field)
+    if form.is_ragged or not is_numeric(field):
+        return to_batch(column, field, ragged=form.is_ragged)
+    return promoted(to_dense(column, field), form.promotions)
 
 
-def row_cells(column: Column, field: UnischemaField, to: Promotions = _PROMOTED) -> Sequence[Any]:
+def row_cells(column: Column, form: Form) -> Sequence[Any]:
     """What a `collate_fn` is given: a row reader's values, nulls included, in types that PyTorch has."""
-    field = _as_held(column, field)
+    field, to = _as_held(column, form.field), form.promotions
     cells = to_cells(column, field)
     if not is_numeric(field):
         return [_with_plain_bytes(cell) for cell in cells]
@@ -82,16 +113,16 @@ def _as_held(column: Column, field: UnischemaField) -> UnischemaField:
     return as_returned(column, field) if isinstance(column, np.ndarray) else field
 
 
-def promoted(values: Any, to: Promotions = _PROMOTED) -> Any:
+def promoted(values: Any, to: Promotions = PROMOTED) -> Any:
     return values.astype(to[values.dtype]) if values.dtype in to else values
 
 
-def numbers_tensor(values: np.ndarray, to: Promotions = _PROMOTED) -> torch.Tensor:
+def numbers_tensor(values: np.ndarray, to: Promotions = PROMOTED) -> torch.Tensor:
     numbers = nanoseconds(values) if values.dtype.kind in "Mm" else promoted(values, to)
     return torch.from_numpy(np.require(numbers, requirements=["C", "W"]))
 
 
-def plain(cell: Any, to: Promotions = _PROMOTED) -> Any:
+def plain(cell: Any, to: Promotions = PROMOTED) -> Any:
     """One row's value with no NumPy left in it."""
     if isinstance(cell, np.ndarray):
         return (

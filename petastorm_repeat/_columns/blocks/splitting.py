@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Sequence
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,37 +11,28 @@ import pyarrow as pa
 from petastorm_repeat._columns.blocks.block import Block, Column, contiguous
 from petastorm_repeat._columns.blocks.buffers import NUMBER_DTYPES
 from petastorm_repeat._columns.conversion.cells import even_lists
-from petastorm_repeat._schema.unischema import UnischemaField
-
-Convert = Callable[[Column, UnischemaField], Any]
 
 
 def slices(values: Any, size: int) -> list[Any]:
     return [values[first : first + size] for first in range(0, len(values), size)]
 
 
-def in_batches(
-    block: Block,
+def each_batch(convert: Callable[[Column], Any], column: Column, size: int) -> list[Any]:
+    """What `convert` makes of each batch. Its errors name rows of the whole column."""
+    return Block({"": column}, len(column)).map_batches(lambda batch: convert(batch.columns[""]), size)
+
+
+def convert_batches(
+    convert: Callable[[Column], Any],
+    column: Column,
     size: int,
-    fields: Sequence[UnischemaField],
-    ragged: Collection[str],
-    convert: Convert,
+    is_ragged: bool,
     split: Callable[[Any, int], list[Any]] = slices,
-) -> Iterable[tuple[Any, ...]]:
-    """For each batch, what `convert` makes of each field. `split` cuts what it has made of all rows."""
-    columns = []
-    for field in fields:
-        column = block.columns[field.name]
-        if size < block.num_rows and field.name not in ragged and _is_even(column := contiguous(column)):
-            columns.append(split(convert(column, field), size))
-        else:
-            alone = Block({field.name: column}, block.num_rows)
-            columns.append(alone.map_batches(partial(_converted, convert, field), size))
-    return zip(*columns, strict=True) if columns else [()] * -(-block.num_rows // size)
-
-
-def _converted(convert: Convert, field: UnischemaField, batch: Block) -> Any:
-    return convert(batch.columns[field.name], field)
+) -> list[Any]:
+    """As `each_batch`, but with one call of `convert` where that gives the same arrays."""
+    if size < len(column) and not is_ragged and _is_even(column := contiguous(column)):
+        return split(convert(column), size)
+    return each_batch(convert, column, size)
 
 
 def _is_even(column: Column) -> bool:

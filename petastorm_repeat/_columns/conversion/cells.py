@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from itertools import pairwise
+from collections.abc import Mapping, Sequence
+from itertools import pairwise, repeat
 from typing import Any
 
 import numpy as np
@@ -96,6 +96,12 @@ def even_lists(array: pa.Array) -> tuple[pa.Array, tuple[int, ...]] | None:
                 return None
         shape.append(size)
     return array, tuple(shape)
+
+
+def as_dicts(columns: Mapping[Any, Sequence[Any]], count: int) -> list[dict[Any, Any]]:
+    """A dict for each of the `count` entries that every column has."""
+    entries = zip(*columns.values(), strict=True) if columns else repeat((), count)
+    return list(map(dict, map(zip, repeat(tuple(columns)), entries)))
 
 
 def writable(values: np.ndarray) -> np.ndarray:

@@ -65,6 +65,14 @@ def conform_scalars(values: Sequence[Any] | np.ndarray, dtype: np.dtype) -> np.n
     return object_column(cells)
 
 
+def one_value(value: Any, dtype: np.dtype) -> Any:
+    """A scalar of `dtype`. Raises UnfitValue, also for a null."""
+    (scalar,) = conform_scalars([value], dtype)
+    if scalar is None:
+        raise unfit(0, value, dtype)
+    return scalar
+
+
 def _conform_at_once(values: Sequence[Any] | np.ndarray, dtype: np.dtype) -> np.ndarray | None:
     """The common cases, with no Python call for each value; None for the rest."""
     is_native = isinstance(values, np.ndarray) and values.dtype != object and values.ndim == 1

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from decimal import Decimal
 
 import numpy as np
@@ -7,7 +8,11 @@ import pytest
 import torch
 
 from petastorm_repeat import make_batch_reader, make_reader, write_dataset
+from petastorm_repeat._adapters.torch.converter import TorchConverter
+from petastorm_repeat._columns import Block
+from petastorm_repeat._opening import runtime_of
 from petastorm_repeat.codecs import CompressedImageCodec, NdarrayCodec
+from petastorm_repeat.ngram import NGram
 from petastorm_repeat.pytorch import (
     BatchedDataLoader,
     DataLoader,
@@ -129,3 +134,47 @@ def test_collate_follows_the_structure():
     assert (batch["pair"][0].tolist(), list(batch["pair"][1])) == ([0, 1], ["s0", "s1"])
     with pytest.raises(RuntimeError, match="unequal"):
         decimal_friendly_collate([[1], [1, 2]])
+
+
+def windows_converter(tmp_path, kind, *, reader_pads, **options):
+    """A converter of an NGram's windows with the steps 0 to 2, and a block of three windows."""
+    table = pa.table({"t": [0], "ok": [True], "ids": [[1]], "tags": [[1]]})
+    pq.write_table(table, tmp_path / "part.parquet")
+    ngram = NGram({0: ["ok", "ids"], 2: ["tags"]}, 1, "t")
+    with make_reader(tmp_path, ngram, ragged_fields=["tags"]) as reader:
+        output = runtime_of(reader).pipeline.output
+    lists = pa.array([[1], [2, 3], []])
+    columns = {"0/ok": pa.array([True, False, True]), "0/ids": lists, "2/tags": lists}
+    if reader_pads:
+        flags = {f"{step}/is_padding": np.array([False, False, True]) for step in range(3)}
+        fields = (*output.fields, *(UnischemaField(name, np.bool_, ()) for name in flags))
+        output, columns = replace(output, fields=fields, padding_field="is_padding"), columns | flags
+    return TorchConverter(output, kind, 2, **options), Block(columns, 3)
+
+
+@pytest.mark.parametrize("reader_pads", [False, True])
+@pytest.mark.parametrize("keeps_bools", [False, True])
+def test_windows_are_padded_and_flagged_in_each_step(tmp_path, reader_pads, keeps_bools):
+    options = {"keeps_bools": keeps_bools, "pad_value": {"ids": -1}, "adds_flag": True}
+    convert, block = windows_converter(tmp_path, "tensors", reader_pads=reader_pads, **options)
+    first, last = convert(block)
+    flag = {"is_padding": [False, False]}
+    assert comparable(first) == {
+        0: {"ok": [True, False], "ids": [[1, -1], [2, 3]], **flag},
+        1: flag,
+        2: {"tags": [[1], [2, 3]], **flag},
+    }
+    assert first[0]["ok"].dtype == (torch.bool if keeps_bools else torch.uint8)
+    flags = [step["is_padding"] for step in last.values()]
+    assert [(each.dtype, each.tolist()) for each in flags] == [(torch.bool, [reader_pads])] * 3
+
+
+def test_windows_are_collated_and_pinned(tmp_path):
+    class Rows(list):
+        def pin_memory(self):
+            return "pinned", [row[2]["tags"].tolist() for row in self], self[0][1]
+
+    options = {"collate_fn": Rows, "pins": True, "adds_flag": True}
+    convert, block = windows_converter(tmp_path, "rows", reader_pads=False, **options)
+    flag = {"is_padding": False}
+    assert convert(block) == [("pinned", [[1], [2, 3]], flag), ("pinned", [[]], flag)]
