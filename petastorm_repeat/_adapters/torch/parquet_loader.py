@@ -9,8 +9,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from petastorm_repeat._adapters.torch.base import LoopingLoader
-from petastorm_repeat._adapters.torch.batches import BatchConverter
 from petastorm_repeat._adapters.torch.callers import objects_calling
+from petastorm_repeat._adapters.torch.converter import TorchConverter
 from petastorm_repeat._adapters.torch.loops import Loops, load, open_reader
 from petastorm_repeat._adapters.torch.ranks import Ranks
 from petastorm_repeat._agreement import place_in_process_group
@@ -224,13 +224,15 @@ class ParquetLoader(LoopingLoader):
 
 def converter_for(
     pipeline: Pipeline, options: LoaderOptions, collate_fn: Callable[[list[Any]], Any] | None
-) -> BatchConverter:
+) -> TorchConverter:
     assert pipeline.batch is not None and pipeline.batch.size is not None
-    return BatchConverter(
+    return TorchConverter(
         pipeline.output,
+        "tensors" if collate_fn is None else "rows",
         pipeline.batch.size,
-        collate_fn,
-        options.pad_value,
+        keeps_bools=True,
+        collate_fn=collate_fn,
+        pad_value=options.pad_value,
         pins=options.pin_memory,
         adds_flag=options.has_flag,
     )
