@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from petastorm_repeat._columns import Block, to_batch, to_cells
-from petastorm_repeat._columns.blocks.splitting import convert_batches
+from petastorm_repeat._columns.blocks.splitting import batch_arrays
 from petastorm_repeat._operators.fields import ngram_schemas
 from petastorm_repeat._runtime.cursor import Converter
 from petastorm_repeat._runtime.pipeline import Output, Pipeline
@@ -46,6 +46,6 @@ def _batches(output: Output, batch_size: int | None, block: Block) -> list[Any]:
     for name, field in output.schema.fields.items():
         is_ragged = name in output.ragged_fields
         convert = partial(to_batch, field=field, ragged=is_ragged)
-        columns.append(convert_batches(convert, block.columns[name], size, is_ragged))
+        columns.append(batch_arrays(convert, block.columns[name], size, is_ragged))
     batches = zip(*columns, strict=True) if columns else [()] * -(-block.num_rows // size)
     return list(map(element_maker(output.schema, None), batches))

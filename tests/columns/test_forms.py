@@ -1,4 +1,4 @@
-"""The form of nulls and uneven lists in rows and batches, and `fill_nulls`."""
+"""The form of nulls and lists of unequal length in rows and batches, and `fill_nulls`."""
 
 import datetime as dt
 
@@ -9,6 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from petastorm_repeat import _columns as columns
+from petastorm_repeat._columns.blocks.buffers import in_place, native_values
+from petastorm_repeat._columns.conversion.numbers import to_numbers
 from tests.support.column_types import plain
 
 pytestmark = pytest.mark.both
@@ -75,20 +77,23 @@ def test_far_times_never_wrap():
     far = column_of(np.array([2**62], "M8[ms]"))
     assert plain(columns.to_cells(*far)) == [("M", 2**62 * 10**6)]
     with pytest.raises(columns.CellError, match="outside the range"):
-        columns.to_dense(*far)
+        to_numbers(*far)
 
 
-def test_dense_arrays():
-    assert columns.to_dense(*column_of([[1, 2], [3, 4]])).tolist() == [[1, 2], [3, 4]]
-    assert columns.to_dense(*column_of([dt.date(2020, 1, 2)])).tolist() == [1_577_923_200 * 10**9]
-    assert columns.to_dense(*column_of([1.5])).flags.writeable
-    for values, words in [
-        ([1, None], "fill_nulls"),
-        ([[1], []], "ragged_fields"),
-        (["a"], "not make a numeric"),
-    ]:
+def test_arrays_of_numbers():
+    assert to_numbers(*column_of([[1, 2], [3, 4]])).tolist() == [[1, 2], [3, 4]]
+    assert to_numbers(*column_of([dt.date(2020, 1, 2)])).tolist() == [1_577_923_200 * 10**9]
+    assert to_numbers(*column_of([1.5])).flags.writeable
+    for values, words in [([1, None], "fill_nulls"), ([[1], []], "ragged_fields")]:
         with pytest.raises(columns.CellError, match=words):
-            columns.to_dense(*column_of(values))
+            to_numbers(*column_of(values))
+
+
+def test_only_a_mutable_buffer_is_written_in_place():
+    for memory in (bytearray(16), bytes(16)):
+        array = pa.Array.from_buffers(pa.int64(), 2, [None, pa.py_buffer(memory)])
+        in_place(native_values(array).reshape(1, 2))[:] = 1
+        assert array.to_pylist() == [isinstance(memory, bytearray)] * 2
 
 
 def test_lengths_of_strings_are_in_bytes_and_numbers_have_none():

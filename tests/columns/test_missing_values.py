@@ -4,7 +4,7 @@ import pyarrow as pa
 import pytest
 
 from petastorm_repeat import TransformSpec, make_batch_reader, make_reader
-from petastorm_repeat._columns import CellError, infer_field, tensor_cells
+from petastorm_repeat._columns.nulls.in_tensors import first_null, with_nan
 from tests.support.column_types import plain, tensor_values
 from tests.support.stores import write
 
@@ -83,12 +83,12 @@ def test_a_null_part_of_a_struct(tmp_path, framework):
 
 
 @pytest.mark.both
-def test_cells_for_tensors():
-    def cells(values):
-        array = pa.array(values)
-        return plain(tensor_cells(array, infer_field(pa.field("x", array.type))))
-
-    assert cells([{"a": [0.5, None]}, {"a": []}]) == [{"a": [0.5, "nan"]}, {"a": []}]
-    with pytest.raises(CellError, match=r"its part 'a\.b' has a null") as caught:
-        cells([{"a": {"b": "x"}}, {"a": {"b": None}}])
-    assert caught.value.row == 1
+def test_nulls_are_found_in_arrows_buffers():
+    floats = with_nan(pa.array([{"a": [0.5, None]}, {"a": []}]))
+    assert (plain(floats.to_pylist()), first_null(floats)) == ([{"a": [0.5, "nan"]}, {"a": []}], None)
+    structs = pa.array([None, {"a": {"b": "x"}}, {"a": {"b": None}}, {"a": None}])
+    assert [first_null(structs[start:]) for start in (0, 1, 3)] == [(0, ()), (1, ("a", "b")), (0, ("a",))]
+    maps = pa.array(
+        [[], [("k", {"x": 1})], [("k", {"x": None})]], pa.map_(pa.string(), pa.struct({"x": pa.int8()}))
+    )
+    assert first_null(maps) == (2, ("x",))

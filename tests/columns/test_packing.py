@@ -116,10 +116,10 @@ def test_each_batch_is_padded_to_its_own_longest(values, pad_value, at_start, ex
 @given(st.lists(st.lists(st.lists(st.integers(1, 9), max_size=3), max_size=3), min_size=6, max_size=6))
 def test_padding_agrees_with_tensorflows(values):
     block, fields, types = stored(c=pa.array(values, pa.list_(pa.list_(pa.int64()))))
-    flat, starts, sizes, shapes = Packer(fields, types, batched=True, pad_value=-1).pack(block, 2)
+    padded, starts, sizes, shapes = Packer(fields, types, batched=True, pad_value=-1).pack(block, 2)
     for batch, ((start,), (size,), shape) in enumerate(zip(starts, sizes, shapes, strict=True)):
         ragged = tf.ragged.constant(values[2 * batch : 2 * batch + 2], tf.int64, ragged_rank=2)
-        assert flat[start : start + size].reshape(shape).tolist() == ragged.to_tensor(-1).numpy().tolist()
+        assert padded[start : start + size].reshape(shape).tolist() == ragged.to_tensor(-1).numpy().tolist()
 
 
 def test_a_varying_number_of_boxes():

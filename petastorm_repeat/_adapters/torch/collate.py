@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from torch.utils.data import default_collate
 
-from petastorm_repeat._adapters.torch.values import has_null, numbers_tensor, plain
-from petastorm_repeat._columns import null_problem
+from petastorm_repeat._adapters.torch.values import numbers_tensor, plain
+from petastorm_repeat._columns.nulls.in_tensors import null_error, path_to_null
 from petastorm_repeat._columns.types.casts import UnfitValue
 
 
@@ -33,8 +33,8 @@ def decimal_friendly_collate(batch: Sequence[Any]) -> Any:
 def _collated(batch: Sequence[Any], name: str) -> Any:
     first = batch[0]
     is_container = isinstance(first, Mapping | Sequence) and not isinstance(first, str | bytes)
-    if any(cell is None or (not is_container and has_null(cell)) for cell in batch):
-        raise TypeError(f"Column {name!r}: {null_problem(name)}")
+    if any(cell is None or (not is_container and path_to_null(cell) is not None) for cell in batch):
+        raise TypeError(str(null_error(name, None)))
     if isinstance(first, Decimal | str | bytes):
         return batch
     if isinstance(first, Mapping):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections import ChainMap
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, Literal
 
@@ -10,15 +11,16 @@ import numpy as np
 
 from petastorm_repeat._adapters.torch.values import (
     PROMOTED,
-    WIDENED,
     Form,
     array_batches,
+    map_nested,
     row_cells,
     tensor_batches,
 )
 from petastorm_repeat._columns import Block, is_numeric
 from petastorm_repeat._columns.conversion.cells import as_dicts
 from petastorm_repeat._columns.conversion.conform import one_value
+from petastorm_repeat._columns.conversion.numbers import WIDENED
 from petastorm_repeat._columns.types.casts import UnfitValue
 from petastorm_repeat._columns.types.fields import NUMBER_KINDS, declared_dtype, declared_shape
 from petastorm_repeat._operators.base import BlockOperator
@@ -43,6 +45,9 @@ class TorchConverter:
         adds_flag: If the reader has no flag of padding rows, one is added that is always false.
     """
 
+    # Tensors are made over the Arrow buffers of a block, so nobody else may hold those or read them again.
+    writes_in_place = True
+
     def __init__(
         self,
         output: Output,
@@ -60,9 +65,7 @@ class TorchConverter:
         self.kind, self._batch_size, self._collate_fn, self._pins = kind, batch_size, collate_fn, pins
         self.max_rows = BlockOperator.max_rows if kind != "rows" else 1 << 14 if collate_fn is None else 1024
         steps = _fields_by_step(output)
-        paddings = _paddings(
-            [each for fields in steps.values() for each in fields.items()], output, pad_value
-        )
+        paddings = _paddings(ChainMap(*steps.values()), output.ragged_fields, pad_value)
         self._added: list[str] = []
         self._forms: dict[int | None, dict[str, Form]] = {step: {} for step in steps}
         for step, fields in steps.items():
@@ -87,7 +90,7 @@ class TorchConverter:
             batches = self._dicts(block, lambda column, form: convert(column, form, size), count)
         if self._collate_fn is not None:
             batches = list(map(self._collate_fn, batches))
-        return list(map(_pinned, batches)) if self._pins else batches
+        return map_nested(_pinned, batches) if self._pins else batches
 
     def only(self, names: Container[str]) -> TorchConverter:
         """The converter that leaves the other fields out."""
@@ -98,21 +101,12 @@ class TorchConverter:
         }
         return narrow
 
-    def transformed(self, batch: dict[Any, Any], function: Callable[[Any], Any]) -> dict[Any, Any]:
-        """A batch of arrays, with `function` applied to each."""
-        return {
-            key: self.transformed(part, function) if isinstance(part, dict) else function(part)
-            for key, part in batch.items()
-        }
-
     def _dicts(self, block: Block, convert: Callable[[Any, Form], Sequence[Any]], count: int) -> list[Any]:
         """`convert` makes `count` values of a column: one for each row, or for each batch."""
-        steps = {
-            step: as_dicts(
-                {name: convert(block.columns[f.field.name], f) for name, f in forms.items()}, count
-            )
-            for step, forms in self._forms.items()
-        }
+        steps = {}
+        for step, forms in self._forms.items():
+            columns = {name: convert(block.columns[form.field.name], form) for name, form in forms.items()}
+            steps[step] = as_dicts(columns, count)
         return steps[None] if None in steps else as_dicts(steps, count)
 
 
@@ -128,12 +122,12 @@ def _fields_by_step(output: Output) -> dict[int | None, dict[str, UnischemaField
     return steps
 
 
-def _paddings(fields: list[tuple[str, UnischemaField]], output: Output, pad_value: Any) -> dict[str, Any]:
+def _paddings(fields: Mapping[str, UnischemaField], ragged: Container[str], pad_value: Any) -> dict[str, Any]:
     """For each field of numbers whose shape varies, the value that pads it."""
     varying = {
         name: declared_dtype(field)
-        for name, field in fields
-        if is_numeric(field) and None in declared_shape(field) and name not in output.ragged_fields
+        for name, field in fields.items()
+        if is_numeric(field) and None in declared_shape(field) and name not in ragged
     }
     given = pad_value if isinstance(pad_value, Mapping) else dict.fromkeys(varying, pad_value)
     paddings = {}
@@ -154,12 +148,9 @@ def _paddings(fields: list[tuple[str, UnischemaField]], output: Output, pad_valu
     return paddings
 
 
-def _pinned(batch: Any) -> Any:
+def _pinned(part: Any) -> Any:
     """As in PyTorch's loader, anything with a `pin_memory` method is asked to pin itself."""
-    if hasattr(batch, "pin_memory"):
-        return batch.pin_memory()
-    if type(batch) is dict:
-        return {name: _pinned(part) for name, part in batch.items()}
-    if isinstance(batch, tuple) and hasattr(batch, "_make"):
-        return batch._make(map(_pinned, batch))
-    return type(batch)(map(_pinned, batch)) if type(batch) in (list, tuple) else batch
+    if hasattr(part, "pin_memory"):
+        return part.pin_memory()
+    is_named_tuple = isinstance(part, tuple) and hasattr(part, "_make")
+    return part._make(map_nested(_pinned, list(part))) if is_named_tuple else part

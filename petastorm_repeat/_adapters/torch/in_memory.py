@@ -15,8 +15,10 @@ from petastorm_repeat._adapters.torch.converter import TorchConverter
 from petastorm_repeat._adapters.torch.loaders import checked_function, kind_for
 from petastorm_repeat._adapters.torch.loops import Loops, load, open_reader
 from petastorm_repeat._adapters.torch.ranks import Ranks
+from petastorm_repeat._adapters.torch.values import map_nested
 from petastorm_repeat._checks import optional_whole_number, warn_caller, whole_number
 from petastorm_repeat._columns import Block
+from petastorm_repeat._columns.blocks.splitting import slices
 from petastorm_repeat._formats import in_memory_state
 from petastorm_repeat._operators.batch import Batch
 from petastorm_repeat._order.options import Shard, Shuffle
@@ -69,10 +71,8 @@ class InMemBatchedDataLoader(LoopingLoader):
         self.reader, self._ranks = reader, Ranks()
         self.batch_size = whole_number("batch_size", batch_size, minimum=1)
         self.transform_fn = checked_function("transform_fn", transform_fn, torch.as_tensor)
-        num_epochs, seed = (
-            optional_whole_number("num_epochs", num_epochs, minimum=1),
-            optional_whole_number("seed", seed),
-        )
+        num_epochs = optional_whole_number("num_epochs", num_epochs, minimum=1)
+        seed = optional_whole_number("seed", seed)
         capacity = optional_whole_number("rows_capacity", rows_capacity, minimum=1)
         block, output = _read(reader, capacity)
         source = MemorySource(block.num_rows)
@@ -85,7 +85,7 @@ class InMemBatchedDataLoader(LoopingLoader):
                 for part in parts
             }
         if convert.kind == "arrays":
-            self._columns = convert.transformed(self._columns, self.transform_fn)
+            self._columns = map_nested(self.transform_fn, self._columns)
         self.reader.stop()
         self.reader.join()
         self._open(block.num_rows, output, seed)
@@ -101,10 +101,8 @@ class InMemBatchedDataLoader(LoopingLoader):
         if rest.has_ended:
             epoch, delivered = rest.opening_epoch + (self._runtime.pipeline.passes or ENDLESS_STRIDE), 0
         else:
-            epoch, delivered = (
-                rest.opening_epoch,
-                rest.passes_done * self._description["rows"] + rest.rows_done,
-            )
+            epoch = rest.opening_epoch
+            delivered = rest.passes_done * self._description["rows"] + rest.rows_done
         return in_memory_state.write_state(self._description, rest.seed, epoch, delivered)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -173,8 +171,7 @@ def _read(reader: Any, capacity: int | None) -> tuple[Block, Output]:
 
 
 def _row_numbers(batch_size: int, block: Block) -> list[np.ndarray]:
-    rows = block.columns[ROW_NUMBER]
-    return [rows[first : first + batch_size] for first in range(0, len(rows), batch_size)]
+    return slices(block.columns[ROW_NUMBER], batch_size)
 
 
 def _taken(column: Any, rows: np.ndarray) -> Any:
@@ -182,6 +179,6 @@ def _taken(column: Any, rows: np.ndarray) -> Any:
     if isinstance(column, dict):
         return {name: _taken(part, rows) for name, part in column.items()}
     if isinstance(column, list):
-        cells = (column[row] for row in rows.tolist())
-        return [cell.clone() if isinstance(cell, torch.Tensor) else cell for cell in cells]
+        cells = [column[row] for row in rows.tolist()]
+        return map_nested(lambda part: part.clone() if isinstance(part, torch.Tensor) else part, cells)
     return column[rows]

@@ -12,14 +12,9 @@ import torch
 from petastorm_repeat._adapters.torch.base import LoopingLoader
 from petastorm_repeat._adapters.torch.collate import decimal_friendly_collate
 from petastorm_repeat._adapters.torch.converter import Kind, TorchConverter
-from petastorm_repeat._adapters.torch.loops import (
-    Loops,
-    batched,
-    load,
-    open_reader,
-    widened_capacity,
-)
+from petastorm_repeat._adapters.torch.loops import Loops, batched, load, open_reader, widened_capacity
 from petastorm_repeat._adapters.torch.ranks import Ranks, step_together
+from petastorm_repeat._adapters.torch.values import map_nested
 from petastorm_repeat._checks import whole_number
 from petastorm_repeat._opening import fit_to_state, runtime_of
 from petastorm_repeat._sources.foreign import AnyReader
@@ -152,8 +147,7 @@ class BatchedDataLoader(_StreamingLoader):
         super().__init__(reader, batch_size, shuffling_queue_capacity)
 
     def _finish(self, batch: Any) -> Any:
-        is_arrays = self._converter.kind == "arrays"
-        return self._converter.transformed(batch, self.transform_fn) if is_arrays else batch
+        return map_nested(self.transform_fn, batch) if self._converter.kind == "arrays" else batch
 
     def _kind(self) -> Kind:
         return kind_for(self.transform_fn)

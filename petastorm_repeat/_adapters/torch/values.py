@@ -2,159 +2,224 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import torch
 
 from petastorm_repeat._columns import (
     CellError,
     Column,
     as_returned,
+    contiguous,
     is_numeric,
-    tensor_cells,
     to_batch,
     to_cells,
-    to_dense,
 )
-from petastorm_repeat._columns.blocks.splitting import convert_batches, each_batch, slices
-from petastorm_repeat._columns.conversion.flattening import flatten
-from petastorm_repeat._columns.conversion.numbers import flat_numbers
-from petastorm_repeat._columns.conversion.padding import pad_batches
+from petastorm_repeat._columns.blocks.buffers import (
+    in_place,
+    is_plain_list,
+    list_parts,
+    native_values,
+    offsets_of,
+    pieces,
+)
+from petastorm_repeat._columns.blocks.splitting import batch_arrays, each_batch, slices
+from petastorm_repeat._columns.conversion.cells import as_dicts, naming_bad_text, python_values, record_cells
+from petastorm_repeat._columns.conversion.conform import plain_text
+from petastorm_repeat._columns.conversion.leaf_cells import leaf_cells
+from petastorm_repeat._columns.conversion.numbers import WIDENED, number_array, numbers_of, to_numbers
+from petastorm_repeat._columns.conversion.stacking import stack_batches
+from petastorm_repeat._columns.nulls.in_tensors import (
+    cell_with_nan,
+    first_null,
+    null_error,
+    path_to_null,
+    with_nan,
+)
 from petastorm_repeat._columns.types.casts import UnfitValue, nanoseconds
+from petastorm_repeat._columns.types.fields import NATIVE_KINDS, TIME_KINDS, scalar_class, split_lists
 from petastorm_repeat._columns.types.leaves import leaves_of
 from petastorm_repeat._schema.unischema import UnischemaField
 
-Promotions = Mapping[np.dtype, type]
-# PyTorch can do little with these types.
-WIDENED: Promotions = {np.dtype(np.uint16): np.int32, np.dtype(np.uint32): np.int64}
+Promotions = Mapping[np.dtype, np.dtype]
 # Petastorm's choices, from before PyTorch had booleans. Programs rely on them.
-PROMOTED: Promotions = {**WIDENED, np.dtype(np.bool_): np.uint8}
-_TENSOR_KINDS = "biufcMm"
+PROMOTED: Promotions = {**WIDENED, np.dtype(np.bool_): np.dtype(np.uint8)}
 
 
-class Form(NamedTuple):
-    """How one column of a block is delivered."""
+class Form:
+    """How one column of a block is delivered. `padding` is None if its lists are not padded."""
 
-    field: UnischemaField
-    promotions: Promotions
-    is_ragged: bool
-    padding: Any  # None if its lists are not padded
+    def __init__(self, field: UnischemaField, promotions: Promotions, is_ragged: bool, padding: Any = None):
+        self.field, self.promotions, self.is_ragged, self.padding = field, promotions, is_ragged, padding
+        self.leaf, self.is_stacked = leaves_of(field)[0], is_numeric(field) and not is_ragged
+
+    def of(self, column: Column) -> Form:
+        """A transform may have changed the field without declaring it."""
+        if not isinstance(column, np.ndarray) or self.padding is not None:
+            return self
+        return Form(as_returned(column, self.field), self.promotions, self.is_ragged)
 
 
 def tensor_batches(column: Column, form: Form, size: int) -> list[Any]:
-    if form.padding is not None:
-        return each_batch(partial(_padded, form), column, size)
-    convert = partial(tensor_column, field=form.field, ragged=form.is_ragged, to=form.promotions)
-    return convert_batches(convert, column, size, form.is_ragged, split_column)
+    """Each batch is a tensor for numbers and times, a dict for structs, and a list of rows for the rest.
+
+    Tensors are made over an Arrow column's own memory, so the column must be nobody else's.
+    """
+    is_arrow = not isinstance(column, np.ndarray)
+    if not is_arrow and column.dtype == object and size < len(column):
+        return each_batch(lambda batch: tensor_batches(batch, form, size)[0], column, size)
+    if (form := form.of(column)).is_stacked:
+        return _number_batches(column, form, size, is_arrow)
+    name = form.field.name
+    try:
+        if not is_arrow:
+            return [_gathered(cells, form.promotions) for cells in slices(_cells(column, form), size)]
+        array = with_nan(contiguous(column))
+        if null := first_null(array):
+            raise null_error(name, *null)
+        with naming_bad_text(array, name):
+            return _arrow_batches(array, form.promotions, size)
+    except UnfitValue as error:
+        raise CellError(name, None, f"{error.problem}. Convert it in a TransformSpec.") from None
 
 
 def array_batches(column: Column, form: Form, size: int) -> list[np.ndarray]:
-    return convert_batches(partial(_array, form), column, size, form.is_ragged)
-
-
-def _padded(form: Form, column: Column) -> torch.Tensor:
-    flat = flatten(column, leaves_of(form.field)[0])
-    padded, (shape,) = pad_batches(flat, flat_numbers(flat), flat.num_rows, form.padding, at_start=False)
-    return numbers_tensor(padded.reshape(flat.num_rows, *shape), form.promotions)
-
-
-def tensor_column(column: Column, field: UnischemaField, ragged: bool, to: Promotions = PROMOTED) -> Any:
-    """A tensor for numbers and times, a dict for structs, and a list with one entry a row for the rest."""
-    field = _as_held(column, field)
-    if is_numeric(field) and not ragged:
-        return torch.from_numpy(promoted(to_dense(column, field), to))
-    cells = tensor_cells(column, field)
-    try:
-        return _gathered(cells, to)
-    except UnfitValue as error:
-        raise CellError(field.name, None, f"{error.problem}. Convert it in a TransformSpec.") from None
-
-
-def split_column(values: Any, size: int) -> list[Any]:
-    """Each tensor has a storage of its own size, or saving or sending one would take all of them along."""
-    if not isinstance(values, torch.Tensor):
-        return slices(values, size)
-    return list(map(torch.from_numpy, slices(values.numpy(), size)))
-
-
-def _array(form: Form, column: Column) -> np.ndarray:
     """What a `transform_fn` is given."""
-    field = _as_held(column, form.field)
-    if form.is_ragged or not is_numeric(field):
-        return to_batch(column, field, ragged=form.is_ragged)
-    return promoted(to_dense(column, field), form.promotions)
+
+    def convert(rows: Column) -> np.ndarray:
+        if (own := form.of(rows)).is_stacked:
+            return _promoted(to_numbers(rows, own.field), own.promotions)
+        return to_batch(rows, own.field, ragged=own.is_ragged)
+
+    return batch_arrays(convert, column, size, form.is_ragged)
 
 
 def row_cells(column: Column, form: Form) -> Sequence[Any]:
     """What a `collate_fn` is given: a row reader's values, nulls included, in types that PyTorch has."""
-    field, to = _as_held(column, form.field), form.promotions
-    cells = to_cells(column, field)
-    if not is_numeric(field):
-        return [_with_plain_bytes(cell) for cell in cells]
-    if np.dtype(field.numpy_dtype) not in to:
+    form, to = form.of(column), form.promotions
+    cells = to_cells(column, form.field)
+    if form.leaf.dtype.kind in "SO":
+        # PyTorch's `default_convert` takes NumPy's bytes for a number, and fails.
+        return map_nested(lambda part: plain_text(part) if isinstance(part, np.bytes_) else part, cells)
+    if form.leaf.dtype not in to:
         return cells
-    return [promoted(cell, to) if isinstance(cell, np.ndarray | np.generic) else cell for cell in cells]
-
-
-def _with_plain_bytes(cell: Any) -> Any:
-    """PyTorch's `default_convert` takes NumPy's bytes for a number, and fails."""
-    if isinstance(cell, np.bytes_):
-        return plain(cell)
-    if type(cell) is dict:
-        return {key: _with_plain_bytes(part) for key, part in cell.items()}
-    return type(cell)(map(_with_plain_bytes, cell)) if type(cell) in (list, tuple) else cell
-
-
-def _as_held(column: Column, field: UnischemaField) -> UnischemaField:
-    """A transform may have changed the field without declaring it."""
-    return as_returned(column, field) if isinstance(column, np.ndarray) else field
-
-
-def promoted(values: Any, to: Promotions = PROMOTED) -> Any:
-    return values.astype(to[values.dtype]) if values.dtype in to else values
+    return [_promoted(cell, to) if isinstance(cell, np.ndarray | np.generic) else cell for cell in cells]
 
 
 def numbers_tensor(values: np.ndarray, to: Promotions = PROMOTED) -> torch.Tensor:
-    numbers = nanoseconds(values) if values.dtype.kind in "Mm" else promoted(values, to)
-    return torch.from_numpy(np.require(numbers, requirements=["C", "W"]))
+    numbers = _promoted(values, to)
+    return torch.from_numpy(numbers if numbers.flags.carray else numbers.copy())
 
 
 def plain(cell: Any, to: Promotions = PROMOTED) -> Any:
     """One row's value with no NumPy left in it."""
     if isinstance(cell, np.ndarray):
-        return (
-            numbers_tensor(cell, to)
-            if cell.dtype.kind in _TENSOR_KINDS
-            else [plain(part, to) for part in cell]
-        )
-    if isinstance(cell, np.datetime64 | np.timedelta64):
-        return int(nanoseconds(np.array([cell]))[0])
-    if isinstance(cell, str):
-        return str.__getitem__(cell, slice(None))  # `str()` would drop NULs from the end of NumPy's.
-    if isinstance(cell, bytes):
-        return b"".join([b"", cell])
+        return numbers_tensor(cell, to) if cell.dtype.kind in NATIVE_KINDS else [plain(x, to) for x in cell]
+    if isinstance(cell, str | bytes):
+        return plain_text(cell)
     if isinstance(cell, np.generic):
-        return cell.item()
+        return (nanoseconds(np.array(cell)) if cell.dtype.kind in TIME_KINDS else cell).item()
     if isinstance(cell, Mapping):
         return {key: plain(part, to) for key, part in cell.items()}
     return type(cell)(plain(part, to) for part in cell) if type(cell) in (list, tuple) else cell
 
 
-def has_null(cell: Any) -> bool:
-    if isinstance(cell, Mapping):
-        return any(map(has_null, cell.values()))
-    if isinstance(cell, np.ndarray):
-        return any(map(has_null, cell.flat)) if cell.dtype == object else np.ma.is_masked(cell)
-    return any(map(has_null, cell)) if isinstance(cell, list | tuple) else cell is None
+def map_nested(function: Callable[[Any], Any], value: Any) -> Any:
+    """The same dicts, lists and tuples, with `function` applied to everything else in them."""
+    if type(value) is dict:
+        return {key: map_nested(function, part) for key, part in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)([map_nested(function, part) for part in value])
+    return function(value)
+
+
+def _number_batches(column: Column, form: Form, size: int, is_arrow: bool) -> list[torch.Tensor]:
+    shapes = None
+    if None in form.leaf.shape:
+        cells = leaf_cells(column, form.leaf)
+        values, shapes = stack_batches(cells, numbers_of(cells), size, form.padding)
+    else:
+        values = number_array(column, form.leaf)
+    values = _promoted(values, form.promotions)
+    values = in_place(values) if is_arrow else np.require(values, requirements=["C", "W"])
+    if shapes is None:
+        return _split(values, size)
+    return _tensors(map(np.ndarray.reshape, pieces(values, offsets_of(shapes.prod(axis=1))), shapes.tolist()))
+
+
+def _split(values: np.ndarray, size: int) -> list[torch.Tensor]:
+    count, rest = divmod(len(values), size)
+    return _tensors(slices(values, size) if rest else values.reshape(count, size, *values.shape[1:]))
+
+
+def _tensors(batches: Iterable[np.ndarray]) -> list[torch.Tensor]:
+    """NumPy cuts them, so each has a storage of its own size, and saving one takes no others along."""
+    return list(map(torch.from_numpy, batches))
+
+
+def _arrow_batches(array: pa.Array, to: Promotions, size: int) -> list[Any]:
+    kind = array.type
+    if pa.types.is_struct(kind):
+        parts = {part.name: _arrow_batches(array.field(index), to, size) for index, part in enumerate(kind)}
+        return as_dicts(parts, -(-len(array) // size))
+    offsets, elements = list_parts(array) if is_plain_list(kind) else (None, array)
+    if (values := native_values(elements)) is None:
+        return slices(_entries(array, to), size)
+    values = in_place(_promoted(values, to))
+    if offsets is None:
+        return _split(values, size)
+    batches = _tensors(pieces(values, np.append(offsets[:-1:size], offsets[-1])))
+    # The "safe" split would make autograd take a change to one row for a change to all of them.
+    rows = map(torch.Tensor.unsafe_split_with_sizes, batches, slices(np.diff(offsets).tolist(), size))
+    return list(map(list, rows))
+
+
+def _entries(array: pa.Array, to: Promotions) -> list[Any]:
+    """As `plain` of each cell. Only lists of numbers that lie inside other lists are made one by one."""
+    if is_plain_list(array.type):
+        if np.dtype(scalar_class(split_lists(array.type)[1])).kind in NATIVE_KINDS:
+            return [plain(cell, to) for cell in python_values(array)]
+        offsets, elements = list_parts(array)
+        return pieces(_entries(elements, to), offsets)
+    if array.type.num_fields:
+        return record_cells(array, partial(_entries, to=to))
+    values = native_values(array)
+    return (python_values(array) if values is None else _promoted(values, {})).tolist()
+
+
+def _cells(column: np.ndarray, form: Form) -> Sequence[Any]:
+    """Of a NumPy column, with no null left."""
+    if column.dtype == object and _is_plain_text(column):
+        return column.tolist()
+    cells, leaf = to_cells(column, form.field), form.leaf
+    if column.dtype == object and leaf.dtype.kind == "f":
+        cells = [cell_with_nan(cell, leaf.dtype, len(leaf.shape)) for cell in cells]
+    for row, keys in enumerate(map(path_to_null, cells)):
+        if keys is not None:
+            raise null_error(leaf.column, row, keys)
+    return cells
 
 
 def _gathered(cells: Sequence[Any], to: Promotions) -> Any:
-    first = cells[0] if len(cells) else None
+    """One batch of Python values."""
+    first = cells[0]
     if isinstance(first, Mapping) and all(cell.keys() == first.keys() for cell in cells):
         return {key: _gathered([cell[key] for cell in cells], to) for key in first}
-    if isinstance(first, np.generic) and first.dtype.kind in _TENSOR_KINDS:
+    if isinstance(first, np.generic) and first.dtype.kind in NATIVE_KINDS:
         return numbers_tensor(np.array(cells), to)
-    return [plain(cell, to) for cell in cells]
+    return cells if _is_plain_text(cells) else [plain(cell, to) for cell in cells]
+
+
+def _is_plain_text(cells: Iterable[Any]) -> bool:
+    return set(map(type, cells)) <= {str, bytes}
+
+
+def _promoted(values: Any, to: Promotions) -> Any:
+    """In a type that PyTorch has, so times are nanoseconds."""
+    if values.dtype.kind in TIME_KINDS:
+        return nanoseconds(values)
+    return values.astype(to[values.dtype]) if values.dtype in to else values

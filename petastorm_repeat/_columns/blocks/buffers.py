@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,24 +14,16 @@ NUMBER_DTYPES: dict[int, np.dtype] = {
     pa.from_numpy_dtype(dtype).id: dtype
     for dtype in map(np.dtype, ("i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"))
 }
-_LIST_IDS = frozenset(
-    kind.id
-    for kind in (
-        pa.list_(pa.int8()),
-        pa.large_list(pa.int8()),
-        pa.list_(pa.int8(), 1),
-        pa.map_(pa.int8(), pa.int8()),
-    )
-)
+_PLAIN_LIST_IDS = {pa.list_(pa.int8()).id, pa.large_list(pa.int8()).id, pa.list_(pa.int8(), 1).id}
 
 
 def is_list(kind: pa.DataType) -> bool:
     """True for every layout that `list_parts` takes apart, maps included."""
-    return kind.id in _LIST_IDS
+    return kind.id in _PLAIN_LIST_IDS or pa.types.is_map(kind)
 
 
 def is_plain_list(kind: pa.DataType) -> bool:
-    return kind.id in _LIST_IDS and not pa.types.is_map(kind)
+    return kind.id in _PLAIN_LIST_IDS
 
 
 def is_text(kind: pa.DataType) -> bool:
@@ -94,6 +88,33 @@ def byte_parts(array: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     return offsets - offsets[0], data
 
 
+def lengths_of(array: pa.Array) -> np.ndarray:
+    """The length of each list, or of each string in bytes. That of a null is 0."""
+    lengths, nulls = np.diff((list_parts if is_list(array.type) else byte_parts)(array)[0]), null_mask(array)
+    return lengths if nulls is None else np.where(nulls, 0, lengths)
+
+
+def rectangular(array: pa.Array) -> tuple[pa.Array, tuple[int, ...]] | None:
+    """The innermost elements and the shape that they fill; None if a list is null or lengths differ."""
+    shape = [len(array)]
+    while is_plain_list(kind := array.type):
+        offsets, elements = list_parts(array)
+        size = int(offsets[1]) if len(array) else getattr(kind, "list_size", 0)
+        if array.null_count or (offsets[1:] - offsets[:-1] != size).any():
+            return None
+        array, shape = elements, [*shape, size]
+    return array, tuple(shape)
+
+
+def in_place(view: np.ndarray) -> np.ndarray:
+    """A view of a buffer that is ours alone, made writable. It is copied if the buffer is not mutable."""
+    try:
+        view.setflags(write=True)
+    except ValueError:
+        return view.copy()
+    return view
+
+
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """From Arrow's pool, which reuses memory, and aligns it so that TensorFlow takes it with no copy."""
     return np.frombuffer(pa.allocate_buffer(math.prod(shape) * dtype.itemsize), dtype).reshape(shape)
@@ -112,6 +133,11 @@ def offsets_of(lengths: np.ndarray) -> np.ndarray:
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=offsets[1:])
     return offsets
+
+
+def pieces(values: Any, offsets: np.ndarray) -> list[Any]:
+    """The slices between each offset and the next. No library call makes writable ones faster."""
+    return [values[start:stop] for start, stop in pairwise(offsets.tolist())]
 
 
 def owner_of(index: int, offsets: np.ndarray) -> int:

@@ -1,4 +1,4 @@
-"""Cuts a block into batches. A column of even numbers is converted once, and its batches are views."""
+"""Cuts a column into batches."""
 
 from __future__ import annotations
 
@@ -9,8 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from petastorm_repeat._columns.blocks.block import Block, Column, contiguous
-from petastorm_repeat._columns.blocks.buffers import NUMBER_DTYPES
-from petastorm_repeat._columns.conversion.cells import even_lists
+from petastorm_repeat._columns.blocks.buffers import NUMBER_DTYPES, rectangular
 
 
 def slices(values: Any, size: int) -> list[Any]:
@@ -22,24 +21,18 @@ def each_batch(convert: Callable[[Column], Any], column: Column, size: int) -> l
     return Block({"": column}, len(column)).map_batches(lambda batch: convert(batch.columns[""]), size)
 
 
-def convert_batches(
-    convert: Callable[[Column], Any],
-    column: Column,
-    size: int,
-    is_ragged: bool,
-    split: Callable[[Any, int], list[Any]] = slices,
-) -> list[Any]:
-    """As `each_batch`, but with one call of `convert` where that gives the same arrays."""
-    if size < len(column) and not is_ragged and _is_even(column := contiguous(column)):
-        return split(convert(column), size)
+def batch_arrays(convert: Callable[[Column], Any], column: Column, size: int, is_ragged: bool) -> list[Any]:
+    """As `each_batch` for NumPy's arrays, but as views of one array where that gives the same."""
+    if size < len(column) and not is_ragged and _has_one_form(column := contiguous(column)):
+        return slices(convert(column), size)
     return each_batch(convert, column, size)
 
 
-def _is_even(column: Column) -> bool:
-    """Otherwise a batch's form depends on its own rows: their nulls, lengths or longest text."""
+def _has_one_form(column: Column) -> bool:
+    """Whether all batches have one dtype and shape, which nulls, unequal lists and text may prevent."""
     if isinstance(column, np.ndarray):
         return column.dtype.kind in "biuf"
-    if (even := even_lists(column)) is None or even[0].null_count:
+    if (found := rectangular(column)) is None or found[0].null_count:
         return False
-    kind = even[0].type
+    kind = found[0].type
     return kind.id in NUMBER_DTYPES or pa.types.is_boolean(kind) or pa.types.is_timestamp(kind)

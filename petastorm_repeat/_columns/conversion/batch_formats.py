@@ -12,7 +12,7 @@ from petastorm_repeat._columns.blocks.block import Block, CellError, Column, obj
 from petastorm_repeat._columns.conversion.batches import to_batch
 from petastorm_repeat._columns.conversion.cells import writable
 from petastorm_repeat._columns.conversion.conform import from_cells
-from petastorm_repeat._columns.types.fields import TIME_KINDS, declared_dtype
+from petastorm_repeat._columns.types.fields import declared_dtype
 from petastorm_repeat._columns.types.normalize import normalize_column
 from petastorm_repeat._schema.unischema import UnischemaField
 
@@ -20,7 +20,7 @@ from petastorm_repeat._schema.unischema import UnischemaField
 def to_arrays(
     block: Block, fields: Sequence[UnischemaField], ragged: Collection[str]
 ) -> dict[str, np.ndarray]:
-    """As a batch reader delivers them. The caller may change them."""
+    """The columns as a batch reader delivers them, in arrays that the caller may change."""
     return {f.name: writable(to_batch(block.columns[f.name], f, ragged=f.name in ragged)) for f in fields}
 
 
@@ -69,12 +69,9 @@ def _conformed(values: Any, field: UnischemaField) -> Column:
         return from_cells(values, field)
     if np.ma.is_masked(values):
         return from_cells(object_column(values), field)
-    values, kind = np.asarray(values), declared_dtype(field).kind
-    if values.ndim == 1 and not field.shape:
-        if values.dtype.kind == kind and kind in TIME_KINDS and not np.isnat(values).any():
-            return values.copy()
-        if values.dtype.kind in "US":
-            return from_cells(values.tolist(), field)
+    values = np.asarray(values)
+    if values.ndim == 1 and not field.shape and values.dtype.kind in "US":
+        return from_cells(values.tolist(), field)
     # The function may fill the same array again at its next call.
     return from_cells(values.copy(), field)
 

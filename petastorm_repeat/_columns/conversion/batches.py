@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import datetime
+import operator
 from collections.abc import Sequence
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -17,16 +19,16 @@ from petastorm_repeat._columns.blocks.buffers import (
     list_parts,
     native_values,
     null_mask,
+    rectangular,
 )
 from petastorm_repeat._columns.conversion.cells import (
-    even_lists,
+    naming_bad_text,
     python_values,
-    stack_if_even,
+    stack_if_alike,
     to_cells,
-    undecodable,
     writable,
 )
-from petastorm_repeat._columns.types.fields import NUMBER_KINDS, TIME_KINDS, declared_dtype
+from petastorm_repeat._columns.types.fields import NATIVE_KINDS, TIME_KINDS, declared_dtype
 from petastorm_repeat._schema.unischema import UnischemaField
 
 # A `<U` array gives every string the room of the longest. Past both bounds, objects are used instead.
@@ -41,14 +43,11 @@ def to_batch(column: Column, field: UnischemaField, *, ragged: bool = False) -> 
             return object_column(to_cells(column, field))
         return _numpy_batch(column, field)
     array = contiguous(column)
-    try:
+    with naming_bad_text(array, field.name):
         if not is_plain_list(array.type):
             return _strings(array) if is_text(array.type) else _dates_as_objects(_values(array))
-        even = None if ragged else even_lists(array)
-        if even is not None:
-            return writable(_values(even[0])).reshape(even[1])
-    except (UnicodeDecodeError, pa.ArrowException) as error:
-        raise undecodable(array, field.name, error) from error
+        if not ragged and (found := rectangular(array)) is not None:
+            return writable(_values(found[0])).reshape(found[1])
     if not ragged:
         _refuse_unequal_lists(array, field.name)
     return object_column(to_cells(array, field))
@@ -65,24 +64,23 @@ def unequal_lengths(name: str, row: int, one: object, other: object) -> CellErro
     )
 
 
-def masked(values: np.ndarray, nulls: np.ndarray) -> np.ndarray:
+def _masked(values: np.ndarray, nulls: np.ndarray) -> np.ndarray:
     """Code that ignores the mask meets NaN, NaT or 0 under it."""
     blank = {"f": np.nan, "M": "NaT", "m": "NaT"}.get(values.dtype.kind, 0)
     return np.ma.MaskedArray(np.where(nulls, np.array(blank, values.dtype), values), nulls)
 
 
-def native_from_objects(objects: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray] | None:
-    """The values and the nulls of an object array of NumPy scalars and None; None if it holds more."""
-    flat = objects.ravel()
-    nulls = np.fromiter((value is None for value in flat), bool, len(flat))
-    present = flat[~nulls].tolist()
-    if not all(isinstance(value, np.generic) for value in present):
-        return None
+def _from_scalars(objects: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Objects that are all NumPy's scalars or None, as a batch. Any others stay as they are."""
+    if not all(issubclass(kind, np.generic | None) for kind in set(map(type, objects.flat))):
+        return objects
+    nulls = np.fromiter(map(operator.is_, objects.flat, repeat(None)), bool).reshape(objects.shape)
+    present = objects[~nulls].tolist()
     if dtype.kind in TIME_KINDS and np.datetime_data(dtype)[0] == "generic":
         dtype = np.array(present).dtype if present else np.dtype(f"{dtype.kind}8[us]")
-    values = np.zeros(len(flat), dtype)
+    values = np.zeros(objects.shape, dtype)
     values[~nulls] = np.array(present, dtype)
-    return values.reshape(objects.shape), nulls.reshape(objects.shape)
+    return _dates_as_objects(_masked(values, nulls) if nulls.any() else values)
 
 
 def _values(array: pa.Array) -> np.ndarray:
@@ -90,7 +88,7 @@ def _values(array: pa.Array) -> np.ndarray:
     if values is None:
         return python_values(array)
     nulls = null_mask(array)
-    return values if nulls is None else masked(values, nulls)
+    return values if nulls is None else _masked(values, nulls)
 
 
 def _strings(array: pa.Array) -> np.ndarray:
@@ -126,13 +124,11 @@ def _refuse_unequal_lists(array: pa.Array, name: str) -> None:
     """Null lists have no length, so they differ from none."""
     rows = np.arange(len(array))
     while is_plain_list(array.type):
-        nulls = null_mask(array)
-        if nulls is not None:
+        if (nulls := null_mask(array)) is not None:
             array, rows = fit_for_take(array).drop_null(), rows[~nulls]
         offsets, array = list_parts(array)
         lengths = np.diff(offsets)
-        differs = lengths != lengths[:1]
-        if differs.any():
+        if (differs := lengths != lengths[:1]).any():
             odd = int(differs.argmax())
             raise unequal_lengths(name, int(rows[odd]), lengths[0], lengths[odd])
         rows = np.repeat(rows, lengths)
@@ -146,20 +142,14 @@ def _numpy_batch(column: np.ndarray, field: UnischemaField) -> np.ndarray:
         if not len(column):
             return np.empty((0, *(max(size or 0, 0) for size in field.shape)), dtype)
         _refuse_unequal_cells(column, field)
-        column = stack_if_even(list(column), len(field.shape))
-    if column.dtype == object and dtype.kind in NUMBER_KINDS + TIME_KINDS:
-        native = native_from_objects(column, dtype) if column.ndim == 1 + len(field.shape or ()) else None
-        if native is not None:
-            values, nulls = native
-            return _dates_as_objects(masked(values, nulls) if nulls.any() else values)
-    if dtype.kind == "U" and not field.shape and all(_fits_unicode_array(cell) for cell in column):
+        column = stack_if_alike(list(column), len(field.shape))
+    if column.dtype == object and dtype.kind in NATIVE_KINDS and column.ndim == 1 + len(field.shape or ()):
+        return _from_scalars(column, dtype)
+    if dtype.kind == "U" and not field.shape and all(map(isinstance, column, repeat(str))):
         lengths = np.fromiter(map(len, column), np.int64, len(column))
-        return column if _pads_too_much(lengths) else column.astype(str)
+        if not (any(map(str.endswith, column, repeat("\0"))) or _pads_too_much(lengths)):
+            return column.astype(str)
     return column
-
-
-def _fits_unicode_array(cell: Any) -> bool:
-    return isinstance(cell, str) and not cell.endswith("\0")
 
 
 def _refuse_unequal_cells(cells: Sequence[Any] | np.ndarray, field: UnischemaField) -> None:

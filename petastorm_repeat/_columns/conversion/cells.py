@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from itertools import pairwise, repeat
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -11,15 +12,17 @@ import pyarrow as pa
 
 from petastorm_repeat._columns.blocks.block import CellError, Column, contiguous, object_column
 from petastorm_repeat._columns.blocks.buffers import (
-    byte_parts,
     is_bytes,
     is_list,
     is_plain_list,
     is_text,
+    lengths_of,
     list_parts,
     native_values,
     null_mask,
     offsets_of,
+    pieces,
+    rectangular,
 )
 from petastorm_repeat._columns.types.fields import TEXT_KINDS, declared_dtype, split_lists
 from petastorm_repeat._schema.unischema import UnischemaField
@@ -52,27 +55,28 @@ def cell_lengths(column: Column) -> np.ndarray:
     array = contiguous(column)
     if not (is_list(array.type) or is_text(array.type) or is_bytes(array.type)):
         raise ValueError(f"Values of type {array.type} have no length. Use a column of lists or strings.")
-    lengths = np.diff((list_parts if is_list(array.type) else byte_parts)(array)[0])
-    nulls = null_mask(array)
-    return lengths if nulls is None else np.where(nulls, 0, lengths)
+    return lengths_of(array)
 
 
 def arrow_cells(array: pa.Array, name: str) -> list[Any]:
-    try:
+    with naming_bad_text(array, name):
         return _cells(array)
-    except (UnicodeDecodeError, pa.ArrowException) as error:
-        raise undecodable(array, name, error) from error
 
 
-def undecodable(array: pa.Array, name: str, error: Exception) -> Exception:
+@contextlib.contextmanager
+def naming_bad_text(array: pa.Array, name: str) -> Iterator[None]:
     """Parquet readers do not check that strings are UTF-8, so it shows only when they become `str`."""
-    for row in range(len(array)):
-        try:
-            array.take([row]).validate(full=True)
-        except pa.ArrowInvalid as fault:
-            problem = f"the stored value is not valid ({fault}). Store raw bytes in a binary column."
-            return CellError(name, row, problem, DecodeFieldError)
-    return CellError(name, None, f"the stored values cannot be converted: {error}", DecodeFieldError)
+    try:
+        yield
+    except (ValueError, OverflowError, pa.ArrowException) as error:
+        for row in range(len(array)):
+            try:
+                array.take([row]).validate(full=True)
+            except pa.ArrowInvalid as fault:
+                problem = f"the stored value is not valid ({fault}). Store raw bytes in a binary column."
+                raise CellError(name, row, problem, DecodeFieldError) from error
+        problem = f"the stored values cannot be converted: {error}"
+        raise CellError(name, None, problem, DecodeFieldError) from error
 
 
 def python_values(array: pa.Array) -> np.ndarray:
@@ -82,20 +86,14 @@ def python_values(array: pa.Array) -> np.ndarray:
     return object_column(_cells(array))
 
 
-def even_lists(array: pa.Array) -> tuple[pa.Array, tuple[int, ...]] | None:
-    """The innermost elements and the shape that they fill; None if a list is null or lengths differ."""
-    shape = [len(array)]
-    while is_plain_list(array.type):
-        if array.null_count:
-            return None
-        size = array.type.list_size if pa.types.is_fixed_size_list(array.type) else 0
-        offsets, array = list_parts(array)
-        if len(offsets) > 1:
-            size = int(offsets[1])
-            if (offsets[1:] - offsets[:-1] != size).any():
-                return None
-        shape.append(size)
-    return array, tuple(shape)
+def record_cells(array: pa.Array, cells_of: Callable[[pa.Array], list[Any]]) -> list[Any]:
+    """A dict for each struct, or a list of pairs for each map, of what `cells_of` makes of their parts."""
+    if pa.types.is_struct(array.type):
+        return as_dicts(
+            {part.name: cells_of(array.field(n)) for n, part in enumerate(array.type)}, len(array)
+        )
+    offsets, entries = list_parts(array)
+    return pieces(list(zip(cells_of(entries.field(0)), cells_of(entries.field(1)), strict=True)), offsets)
 
 
 def as_dicts(columns: Mapping[Any, Sequence[Any]], count: int) -> list[dict[Any, Any]]:
@@ -115,22 +113,12 @@ def _cells(array: pa.Array) -> list[Any]:
     if values is not None:
         cells = list(_in_row_unit(values))
     elif is_text(kind) or is_bytes(kind):
-        scalar = np.str_ if is_text(kind) else np.bytes_
-        return [None if value is None else scalar(value) for value in python_values(array)]
-    elif is_plain_list(kind):
-        cells = _list_cells(array)
-    elif pa.types.is_map(kind):
-        offsets, entries = list_parts(array)
-        pairs = list(zip(_cells(entries.field(0)), _cells(entries.field(1)), strict=True))
-        cells = [pairs[start:stop] for start, stop in pairwise(offsets.tolist())]
-    elif pa.types.is_struct(kind) and kind.num_fields:
-        names = [part.name for part in kind]
-        parts = [_cells(array.field(index)) for index in range(len(names))]
-        cells = [dict(zip(names, row, strict=True)) for row in zip(*parts, strict=True)]
+        cells = list(map(np.str_ if is_text(kind) else np.bytes_, python_values(array)))
+    elif kind.num_fields:
+        cells = _list_cells(array) if is_plain_list(kind) else record_cells(array, _cells)
     else:
         return array.to_pylist()
-    nulls = null_mask(array)
-    if nulls is not None:
+    if (nulls := null_mask(array)) is not None:
         for row in np.flatnonzero(nulls).tolist():
             cells[row] = None
     return cells
@@ -138,21 +126,17 @@ def _cells(array: pa.Array) -> list[Any]:
 
 def _list_cells(array: pa.Array) -> list[Any]:
     """A cell's form depends on that cell alone: an array if it can be one, else an array of objects."""
-    even = even_lists(array)
-    if even is not None and not even[0].null_count:
-        return list(_elements(even[0]).reshape(even[1]))
+    if (whole := _one_array(array)) is not None:
+        return list(whole)
     offsets, elements = list_parts(array)
-    spans = pairwise(offsets.tolist())
     if is_plain_list(elements.type):
-        inner = _cells(elements)
         axes, innermost = split_lists(elements.type)
-        dtype = _elements(pa.nulls(0, innermost)).dtype
-        empty = np.empty((0, *(size or 0 for size in axes)), dtype)
-        return [
-            stack_if_even(inner[start:stop], len(axes)) if stop > start else empty for start, stop in spans
-        ]
+        empty = np.empty((0, *(size or 0 for size in axes)), _elements(pa.nulls(0, innermost)).dtype)
+        if (whole := _one_array(elements)) is not None:
+            return [cell if len(cell) else empty for cell in pieces(whole, offsets)]
+        return [stack_if_alike(x, len(axes)) if x else empty for x in pieces(_cells(elements), offsets)]
     values = _elements(elements)
-    cells = [values[start:stop] for start, stop in spans]
+    cells = pieces(values, offsets)
     nulls = null_mask(elements)
     if nulls is not None and values.dtype != object:
         for row in np.flatnonzero(np.diff(offsets_of(nulls)[offsets])).tolist():
@@ -161,19 +145,20 @@ def _list_cells(array: pa.Array) -> list[Any]:
     return cells
 
 
-def stack_if_even(parts: Sequence[Any], rank: int) -> np.ndarray:
+def _one_array(array: pa.Array) -> np.ndarray | None:
+    """Lists as the axes of an array; None if they have a null or unequal lengths."""
+    found = rectangular(array)
+    return None if found is None or found[0].null_count else _elements(found[0]).reshape(found[1])
+
+
+def stack_if_alike(parts: Sequence[Any], rank: int) -> np.ndarray:
     """Arrays of that rank and one shape as one array; anything else as an array of objects."""
-    first = parts[0]
-    if not all(
-        isinstance(part, np.ndarray) and part.ndim == rank and part.shape == first.shape for part in parts
-    ):
+    shapes = {part.shape if isinstance(part, np.ndarray) and part.ndim == rank else None for part in parts}
+    if len(shapes) > 1 or None in shapes:
         return object_column(parts)
     if any(part.dtype == object for part in parts):
         # NumPy's own conversion to objects would turn nanosecond times into integers.
-        parts = [
-            part if part.dtype == object else object_column(part.ravel()).reshape(part.shape)
-            for part in parts
-        ]
+        parts = [object_column(part.ravel()).reshape(part.shape) for part in parts]
     return np.stack(parts)
 
 

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from decimal import Decimal
 from typing import Any
 
 import numpy as np
 
 from petastorm_repeat._columns.blocks.block import CellError, Column, object_column
-from petastorm_repeat._columns.conversion.cells import stack_if_even
+from petastorm_repeat._columns.conversion.cells import stack_if_alike
 from petastorm_repeat._columns.types.casts import UnfitValue, cast_numbers, unfit
 from petastorm_repeat._columns.types.fields import (
+    NATIVE_KINDS,
     NUMBER_KINDS,
     TEXT_KINDS,
     TIME_KINDS,
@@ -51,7 +53,26 @@ def from_cells(cells: Sequence[Any] | np.ndarray, field: UnischemaField) -> Colu
                 raise UnfitValue(row, error.problem) from None
     except UnfitValue as error:
         raise CellError(field.name, error.index, f"{error.problem}. {_REMEDY}") from None
-    return stack_if_even(arrays, len(shape))
+    return stack_if_alike(arrays, len(shape))
+
+
+def as_returned(cells: Iterable[Any], field: UnischemaField) -> UnischemaField:
+    """The field that describes these cells, which a transform may have changed without declaring it.
+
+    Petastorm's own examples do that. Nulls, and plain Python values of its kind, leave the field as it is.
+    """
+    first = next((cell for cell in cells if not is_null(cell, np.dtype(object))), None)
+    kind = declared_dtype(field).kind
+    if isinstance(first, str | bytes):
+        text = np.str_ if isinstance(first, str) else np.bytes_
+        return field if kind in TEXT_KINDS and not field.shape else field._replace(numpy_dtype=text, shape=())
+    if not (hasattr(first, "__array__") or isinstance(first, int | float)):
+        return field
+    value = np.asarray(first)
+    holds_python_number = kind in "fc" or (kind in NUMBER_KINDS and not isinstance(first, float))
+    if value.dtype.kind not in NUMBER_KINDS or (type(first) in (int, float, bool) and holds_python_number):
+        return field
+    return field._replace(numpy_dtype=value.dtype.type, shape=(None,) * value.ndim)
 
 
 def conform_scalars(values: Sequence[Any] | np.ndarray, dtype: np.dtype) -> np.ndarray:
@@ -60,7 +81,7 @@ def conform_scalars(values: Sequence[Any] | np.ndarray, dtype: np.dtype) -> np.n
     if whole is not None:
         return whole
     cells = [_conform_scalar(value, dtype, index) for index, value in enumerate(values)]
-    if dtype.kind in NUMBER_KINDS + TIME_KINDS and not any(cell is None for cell in cells):
+    if dtype.kind in NATIVE_KINDS and not any(cell is None for cell in cells):
         return np.array(cells, dtype)
     return object_column(cells)
 
@@ -74,10 +95,12 @@ def one_value(value: Any, dtype: np.dtype) -> Any:
 
 
 def _conform_at_once(values: Sequence[Any] | np.ndarray, dtype: np.dtype) -> np.ndarray | None:
-    """The common cases, with no Python call for each value; None for the rest."""
-    is_native = isinstance(values, np.ndarray) and values.dtype != object and values.ndim == 1
-    if is_native and dtype.kind in NUMBER_KINDS:
-        return cast_numbers(np.asarray(values), dtype)
+    """As `conform_scalars`, with no Python call for each value. None where that is not possible."""
+    if isinstance(values, np.ndarray) and values.dtype != object and values.ndim == 1:
+        if dtype.kind in NUMBER_KINDS:
+            return cast_numbers(np.asarray(values), dtype)
+        if dtype.kind in TIME_KINDS and values.dtype.kind == dtype.kind and not np.isnat(values).any():
+            return np.asarray(values)
     kinds = set(map(type, values))
     if dtype.kind in TEXT_KINDS:
         return object_column(values) if kinds <= {_PLAIN_TEXT[dtype.kind], type(None)} else None
@@ -113,9 +136,10 @@ def _conform_scalar(value: Any, dtype: np.dtype, index: int) -> Any:
         return value if dtype.kind not in TEXT_KINDS else _as_text(value, dtype)
     if is_null(value, dtype):
         return None
-    if dtype.kind not in NUMBER_KINDS + TIME_KINDS + TEXT_KINDS:
+    if dtype.kind not in NATIVE_KINDS + TEXT_KINDS:
         return value
-    if not isinstance(value, np.generic | str | bytes | bytearray) and np.ndim(_sized(value)) > 0:
+    is_scalar = isinstance(value, np.generic | str | bytes | bytearray)
+    if not is_scalar and (isinstance(value, list | tuple) or np.ndim(value) > 0):
         raise UnfitValue(index, f"the value has {len(value)} elements where the declared shape has a scalar")
     if hasattr(value, "__array__") and not isinstance(value, np.generic):
         value = np.asarray(value)[()]
@@ -127,25 +151,23 @@ def _conform_scalar(value: Any, dtype: np.dtype, index: int) -> Any:
         raise unfit(index, value, dtype) from None
 
 
-def _sized(value: Any) -> Any:
-    """Lists as arrays of objects, which NumPy makes without asking that they be even."""
-    return object_column(value) if isinstance(value, list | tuple) else value
-
-
 def _as_number(value: Any, dtype: np.dtype) -> Any:
     if isinstance(value, Decimal):
         value = int(value) if dtype.kind in "biu" and value == int(value) else float(value)
     return cast_numbers(np.array([value]), dtype)[0]
 
 
+def plain_text(value: Any) -> Any:
+    """A `str` or `bytes` itself, with the NULs at its end that `str()` and `bytes()` drop from NumPy's."""
+    return str.__getitem__(value, slice(None)) if isinstance(value, str) else b"".join([b"", value])
+
+
 def _as_text(value: Any, dtype: np.dtype) -> str | bytes:
-    # Slicing gives the plain type, and keeps the NULs at the end that `str()` and `bytes()` may drop.
-    if isinstance(value, str):
-        return str.__getitem__(value, slice(None)) if dtype.kind == "U" else value.encode()
-    if isinstance(value, bytes | bytearray | memoryview):
-        data = b"".join([b"", value])
-        return data.decode() if dtype.kind == "U" else data
-    raise TypeError
+    if not isinstance(value, str | bytes | bytearray | memoryview):
+        raise TypeError
+    if isinstance(text := plain_text(value), str):
+        return text if dtype.kind == "U" else text.encode()
+    return text.decode() if dtype.kind == "U" else text
 
 
 def _as_time(value: Any, dtype: np.dtype) -> Any:
@@ -172,14 +194,12 @@ def _conform_array(cell: Any, dtype: np.dtype, shape: Shape) -> np.ndarray | Non
     if cell.shape == (0,) and shape[0] in (None, 0):
         cell = cell.reshape((0, *(size or 0 for size in shape[1:])))
     elif is_nested and shape[0] in (None, len(cell)):
-        return stack_if_even([_conform_array(part, dtype, shape[1:]) for part in cell], len(shape) - 1)
+        return stack_if_alike([_conform_array(part, dtype, shape[1:]) for part in cell], len(shape) - 1)
     if not fits(cell.shape, shape):
         raise UnfitValue(0, f"the value has shape {cell.shape}, but the declared shape is {shape}")
     if dtype.kind in NUMBER_KINDS and cell.dtype != object:
         return cast_numbers(cell, dtype)
     if cell.dtype.kind == dtype.kind and dtype.kind not in TIME_KINDS + "O":
-        return cell
-    if cell.dtype.kind == dtype.kind and dtype.kind in TIME_KINDS and not np.isnat(cell).any():
         return cell
     return conform_scalars(cell.ravel(), dtype).reshape(cell.shape)
 
@@ -190,8 +210,6 @@ def _as_array(cell: Any, dtype: np.dtype) -> np.ndarray:
     if not isinstance(cell, list | tuple):
         return np.asarray(cell)
     if dtype.kind in "fc":
-        try:
+        with contextlib.suppress(ValueError):  # Its lists may have unequal lengths.
             return np.asarray(cell)
-        except ValueError:  # uneven
-            pass
     return object_column(cell)

@@ -11,7 +11,7 @@ import pyarrow as pa
 from petastorm_repeat._columns.blocks.block import Block, Column, contiguous, object_column
 from petastorm_repeat._columns.blocks.buffers import is_text
 from petastorm_repeat._columns.conversion.batches import to_batch
-from petastorm_repeat._columns.conversion.cells import python_values, undecodable
+from petastorm_repeat._columns.conversion.cells import naming_bad_text, python_values
 from petastorm_repeat._columns.conversion.conform import from_cells
 from petastorm_repeat._columns.types.fields import NUMBER_KINDS, TIME_KINDS, declared_dtype
 from petastorm_repeat._schema.unischema import UnischemaField
@@ -45,10 +45,8 @@ def _frame_column(column: Column, field: UnischemaField) -> Any:
 
     kind = getattr(column, "type", None)
     if kind is not None and is_text(kind):
-        try:
-            return pd.Series(python_values(contiguous(column)), dtype=object)
-        except (UnicodeDecodeError, pa.ArrowException) as error:
-            raise undecodable(contiguous(column), field.name, error) from error
+        with naming_bad_text(array := contiguous(column), field.name):
+            return pd.Series(python_values(array), dtype=object)
     values = to_batch(column, field, ragged=True)
     if values.ndim > 1:
         values = object_column(values)
@@ -71,13 +69,10 @@ def _block_column(series: pd.Series, field: UnischemaField) -> Column:
 
     if isinstance(series.dtype, pd.DatetimeTZDtype):
         series = series.dt.tz_convert(None)
-    wanted = declared_dtype(field).kind
     if isinstance(series.dtype, np.dtype):
         values = series.to_numpy()
-        if values.dtype.kind in TIME_KINDS and values.dtype.kind == wanted and not field.shape:
-            return from_cells(values, field) if np.isnat(values).any() else values
         # NaN is a value of a float field, and a null of any other.
-        has_nulls = values.dtype.kind == "f" and wanted not in "fc" and np.isnan(values).any()
+        has_nulls = values.dtype.kind == "f" and declared_dtype(field).kind not in "fc" and series.hasnans
         return from_cells(object_column(values) if has_nulls else values, field)
     native = getattr(series.dtype, "numpy_dtype", None)
     if native is not None and native.kind in NUMBER_KINDS:

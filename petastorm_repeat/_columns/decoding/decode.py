@@ -13,16 +13,24 @@ from petastorm_repeat._columns.blocks.buffers import (
     NUMBER_DTYPES,
     is_plain_list,
     is_text,
+    lengths_of,
     list_parts,
     native_values,
     null_mask,
+    offsets_of,
     owner_of,
 )
 from petastorm_repeat._columns.blocks.rebuilding import rebuild_lists
 from petastorm_repeat._columns.decoding.encoded import decode_arrays, decode_images, decode_objects
 from petastorm_repeat._columns.decoding.image_files import ImageFiles, decode_image_files
 from petastorm_repeat._columns.types.casts import UnfitValue, cast_numbers
-from petastorm_repeat._columns.types.fields import as_dtype, declared_dtype, declared_shape, scalar_class
+from petastorm_repeat._columns.types.fields import (
+    as_dtype,
+    declared_dtype,
+    declared_shape,
+    scalar_class,
+    split_lists,
+)
 from petastorm_repeat._schema.codecs import (
     CompressedImageCodec,
     CompressedNdarrayCodec,
@@ -69,11 +77,9 @@ def _as_declared(column: Column, field: UnischemaField) -> Column:
     stored = NUMBER_DTYPES.get(column.type.id)
     if stored is not None and stored.type is field.numpy_dtype:
         return column
-    element, depth = column.type, 0
-    while is_plain_list(element):
-        element, depth = element.value_type, depth + 1
-    if depth == 1 and len(field.shape) > 1 and all(declared_shape(field)):
-        column = _unflatten(contiguous(column), field)
+    axes, element = split_lists(column.type)
+    if len(axes) == 1 and len(field.shape) > 1 and all(declared_shape(field)):
+        column = _reshaped(contiguous(column), field)
     wanted, stored = declared_dtype(field), as_dtype(scalar_class(element))
     is_untyped = wanted.kind == "O" and field.numpy_dtype is not Decimal
     if is_untyped or scalar_class(element) is field.numpy_dtype:
@@ -85,7 +91,7 @@ def _as_declared(column: Column, field: UnischemaField) -> Column:
         except UnfitValue as error:
             problem = f"{error.problem}, which the stored schema declares. Correct the schema."
             raise CellError(field.name, error.index, problem, DecodeFieldError) from None
-    return array if depth else decode_objects(array, field, _SCALAR_CODEC)
+    return array if axes else decode_objects(array, field, _SCALAR_CODEC)
 
 
 def _cast(array: pa.Array, dtype: np.dtype) -> pa.Array:
@@ -107,20 +113,17 @@ def _cast(array: pa.Array, dtype: np.dtype) -> pa.Array:
     return pa.array(cast_numbers(values, dtype), mask=nulls)
 
 
-def _unflatten(array: pa.Array, field: UnischemaField) -> pa.Array:
-    """Flat lists under a field of higher rank, which Petastorm's batch reader reshapes too."""
+def _reshaped(array: pa.Array, field: UnischemaField) -> pa.Array:
+    """Lists of one axis under a field of higher rank, which Petastorm's batch reader reshapes too."""
     shape = [size or 0 for size in field.shape]
-    size, nulls = math.prod(shape), null_mask(array)
-    offsets, elements = list_parts(array)
-    lengths = np.diff(offsets)
-    wrong = (lengths != size) if nulls is None else (lengths != size) & ~nulls
-    if wrong.any():
+    size, lengths, nulls = math.prod(shape), lengths_of(array), null_mask(array)
+    if (wrong := (lengths != size) if nulls is None else (lengths != size) & ~nulls).any():
         row = int(wrong.argmax())
         problem = f"a list of {lengths[row]} values cannot have the shape {field.shape}. Correct the schema."
         raise CellError(field.name, row, problem, DecodeFieldError)
-    if nulls is not None:
-        elements, lengths = array.flatten(), np.where(nulls, 0, lengths)
+    elements = array.flatten()
     for axis in reversed(shape[1:]):
         elements = pa.FixedSizeListArray.from_arrays(elements, axis)
-    starts = np.concatenate([[0], np.cumsum(lengths // (size // shape[0]))])
-    return rebuild_lists(pa.large_list(elements.type), starts, elements, nulls)
+    return rebuild_lists(
+        pa.large_list(elements.type), offsets_of(lengths * shape[0] // size), elements, nulls
+    )

@@ -7,15 +7,14 @@ import io
 import math
 import zipfile
 from collections.abc import Callable
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from petastorm_repeat._columns.blocks.block import CellError, object_column
-from petastorm_repeat._columns.blocks.buffers import aligned_empty, byte_parts, is_bytes, null_mask
-from petastorm_repeat._columns.conversion.cells import undecodable
+from petastorm_repeat._columns.blocks.buffers import aligned_empty, byte_parts, is_bytes, null_mask, pieces
+from petastorm_repeat._columns.conversion.cells import naming_bad_text
 from petastorm_repeat._columns.types.casts import UnfitValue, cast_numbers
 from petastorm_repeat._columns.types.fields import (
     NUMBER_KINDS,
@@ -69,21 +68,15 @@ def _byte_cells(array: pa.Array, field: UnischemaField) -> list[Any]:
         )
         raise CellError(field.name, None, problem, DecodeFieldError)
     offsets, data = byte_parts(array)
-    whole, nulls = data.data, null_mask(array)
-    cells = [whole[start:stop] for start, stop in pairwise(offsets.tolist())]
-    return (
-        cells if nulls is None else [None if null else cell for cell, null in zip(cells, nulls, strict=True)]
-    )
+    cells, nulls = pieces(data.data, offsets), null_mask(array)
+    return cells if nulls is None else [None if null else x for x, null in zip(cells, nulls, strict=True)]
 
 
 def _inflate_array(field: UnischemaField, cell: Any) -> np.ndarray:
     """Refuses, before inflating it, an archive that holds far more than the field's shape has room for."""
     shape = declared_shape(field)
-    if (
-        len(cell) > _HARMLESS_ARCHIVE_BYTES
-        and None not in shape
-        and declared_dtype(field).kind in NUMBER_KINDS
-    ):
+    has_known_size = None not in shape and declared_dtype(field).kind in NUMBER_KINDS
+    if len(cell) > _HARMLESS_ARCHIVE_BYTES and has_known_size:
         with zipfile.ZipFile(io.BytesIO(cell)) as archive:
             size = sum(member.file_size for member in archive.infolist())
         if size > _HARMLESS_ARCHIVE_BYTES + _WIDEST_NUMBER_BYTES * math.prod(filter(None, shape)):
@@ -107,7 +100,7 @@ def _decode_array(field: UnischemaField, cell: Any) -> np.ndarray:
 
 
 def _npy_view(offsets: np.ndarray, data: np.ndarray, field: UnischemaField) -> np.ndarray | None:
-    """All cells as one strided view, if they share their header. The codec vouches for the first."""
+    """All cells as one strided view, if they share their header. The codec checks the first cell."""
     rows, size = len(offsets) - 1, int(offsets[1])
     if (offsets[1:] - offsets[:-1] != size).any():
         return None
@@ -127,10 +120,8 @@ def _npy_view(offsets: np.ndarray, data: np.ndarray, field: UnischemaField) -> n
 
 
 def decode_objects(array: pa.Array, field: UnischemaField, codec: Any) -> np.ndarray:
-    try:
+    with naming_bad_text(array, field.name):
         cells = array.to_pylist()
-    except (ValueError, OverflowError, pa.ArrowException) as error:
-        raise undecodable(array, field.name, error) from error
     return object_column(_decode_each(cells, field, codec.decode))
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from petastorm_repeat._columns.blocks.block import CellError, Column, contiguous, object_column
-from petastorm_repeat._columns.blocks.buffers import aligned_empty, byte_parts, is_bytes
+from petastorm_repeat._columns.blocks.buffers import aligned_empty, byte_parts, is_bytes, pieces
 from petastorm_repeat._schema.codecs import CompressedImageCodec, DataframeColumnCodec
 from petastorm_repeat._schema.image_headers import check_file_size
 from petastorm_repeat._schema.rgb_images import decode_rgb
@@ -21,7 +20,7 @@ REMEDY = "Rewrite the row, or pass on_bad_row."
 
 
 class ImageFiles(DataframeColumnCodec):
-    """No schema stores it, so it only decodes."""
+    """The codec of a field that `decode_images` names. No schema stores it, so it only decodes."""
 
     def __init__(self, max_pixels: int):
         self.max_pixels = max_pixels
@@ -65,15 +64,14 @@ def decode_image_files(array: pa.Array, field: UnischemaField) -> np.ndarray:
 
 
 def check_image_sizes(column: Column, field: UnischemaField, max_pixels: int) -> None:
-    """For a stored schema's images, whose codec knows nothing of a reader's limit."""
+    """Refuse a stored schema's images that are too large, since their codec does not know the limit."""
     if not isinstance(field.codec, CompressedImageCodec) or isinstance(column, np.ndarray):
         return
     if is_bytes(column.type) and len(column) > column.null_count:
         offsets, data = byte_parts(contiguous(column))
-        files = data.data
-        for row, (start, stop) in enumerate(pairwise(offsets.tolist())):
+        for row, file in enumerate(pieces(data.data, offsets)):
             try:
-                check_file_size(files[start:stop], max_pixels)
+                check_file_size(file, max_pixels)
             except ValueError as error:
                 raise _bad_image(field, row, error) from error
 

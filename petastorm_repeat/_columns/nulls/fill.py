@@ -18,6 +18,7 @@ from petastorm_repeat._columns.blocks.buffers import (
     is_list,
     is_plain_list,
     is_text,
+    lengths_of,
     list_parts,
     native_values,
     null_mask,
@@ -83,6 +84,8 @@ def _fill(array: pa.Array, value: Any) -> pa.Array:
         one = _one(value, kind)
         if nulls is None:
             return array
+        if kind.id in NUMBER_DTYPES:
+            return pa.array(np.where(nulls, one.to_numpy(), native_values(array)))
         return pc.take(pa.concat_arrays([array, one]), np.where(nulls, len(array), np.arange(len(array))))
     offsets, elements = list_parts(array)
     lengths = np.diff(offsets)
@@ -91,10 +94,7 @@ def _fill(array: pa.Array, value: Any) -> pa.Array:
         if pa.types.is_fixed_size_list(kind):
             elements = pc.take(fit_for_take(elements), pa.array(np.arange(len(elements)), mask=hidden))
         else:
-            offsets, elements = (
-                offsets_of(np.where(nulls, 0, lengths)),
-                fit_for_take(elements).filter(~hidden),
-            )
+            offsets, elements = offsets_of(lengths_of(array)), fit_for_take(elements).filter(~hidden)
     if pa.types.is_map(kind):
         filled = rebuild_struct(elements.type, [elements.field(0), _fill(elements.field(1), value)], None)
     else:
@@ -130,7 +130,7 @@ def _type_of(value: Any) -> pa.DataType:
 
 
 def _one(value: Any, kind: pa.DataType) -> pa.Array:
-    """An array of just this value."""
+    """An array of that type which holds just this value. Raises _Misfit if that would change it."""
     with contextlib.suppress(ArithmeticError, TypeError, ValueError, UnfitValue, pa.ArrowException):
         one = _convert(value, kind)
         if not one.null_count:

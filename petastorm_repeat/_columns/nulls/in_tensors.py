@@ -8,72 +8,70 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from petastorm_repeat._columns.blocks.block import CellError, Column, contiguous, object_column
-from petastorm_repeat._columns.blocks.buffers import is_list, list_parts, native_values, null_mask
-from petastorm_repeat._columns.blocks.rebuilding import rebuild_lists, rebuild_struct
-from petastorm_repeat._columns.conversion.cells import to_cells
-from petastorm_repeat._columns.types.fields import declared_dtype
-from petastorm_repeat._schema.unischema import UnischemaField
+from petastorm_repeat._columns.blocks.block import CellError, object_column
+from petastorm_repeat._columns.blocks.buffers import is_list, list_parts, native_values, null_mask, owner_of
+from petastorm_repeat._columns.blocks.rebuilding import with_children
+
+Keys = tuple[str, ...]  # They lead to a part of a struct.
 
 
-def with_nan(array: pa.Array) -> pa.Array:
-    """NaN for each null float, at any depth. Null lists and structs stay null."""
-    kind, nulls = array.type, null_mask(array)
-    if pa.types.is_floating(kind) and nulls is not None:
-        values = native_values(array)
-        assert values is not None
-        return pa.array(np.where(nulls, values.dtype.type("nan"), values))
-    if nulls is None and pa.types.is_struct(kind):
-        return rebuild_struct(kind, [with_nan(part) for part in array.flatten()], None)
-    if nulls is None and is_list(kind):
-        offsets, elements = list_parts(array)
-        return rebuild_lists(kind, offsets, with_nan(elements), None)
-    return array
-
-
-def null_problem(name: str, keys: Sequence[str] = ()) -> str:
-    """`keys` lead to a part of a struct."""
+def null_error(name: str, row: int | None, keys: Sequence[str] = ()) -> CellError:
     fill = "value"
     for key in reversed(keys):
         fill = f"{{{key!r}: {fill}}}"
     subject = f"its part {'.'.join(keys)!r}" if keys else "it"
-    return (
+    problem = (
         f"{subject} has a null, which a tensor cannot hold. Either the null is stored, or the file lacks "
         f"this {'part' if keys else 'column'}. Pass fill_nulls={{{name!r}: {fill}}} to replace nulls, or "
         "leave the column out of schema_fields."
     )
+    return CellError(name, row, problem, TypeError)
 
 
-def tensor_cells(column: Column, field: UnischemaField) -> Sequence[Any]:
-    """As `to_cells`, with no null left. Raises CellError, which names the part that has one."""
-    if not isinstance(column, np.ndarray):
-        column = with_nan(contiguous(column))
-    elif column.dtype == object and declared_dtype(field).kind == "f":
-        column = object_column([_cell_with_nan(cell, field, len(field.shape)) for cell in column])
-    cells = to_cells(column, field)
-    for row, cell in enumerate(cells):
-        if (keys := _path_to_null(cell)) is not None:
-            raise CellError(field.name, row, null_problem(field.name, keys), TypeError) from None
-    return cells
+def with_nan(array: pa.Array) -> pa.Array:
+    """NaN for each null float, at any depth. Null lists and structs stay null."""
+    if array.type.num_fields:
+        return with_children(array, with_nan)
+    if not pa.types.is_floating(array.type) or (nulls := null_mask(array)) is None:
+        return array
+    values: Any = native_values(array)
+    return pa.array(np.where(nulls, values.dtype.type("nan"), values))
 
 
-def _cell_with_nan(cell: Any, field: UnischemaField, axes: int) -> Any:
+def cell_with_nan(cell: Any, dtype: np.dtype, axes: int) -> Any:
+    """As `with_nan`, for a cell of a column of objects that is declared to hold floats."""
     if cell is None and not axes:
-        return declared_dtype(field).type("nan")
+        return dtype.type("nan")
     if not (axes and isinstance(cell, np.ndarray) and cell.dtype == object):
         return cell
-    parts = [_cell_with_nan(part, field, axes - 1) for part in cell]
-    is_even = all(part is not None for part in parts) and len({np.shape(part) for part in parts}) == 1
-    return np.array(parts) if is_even else object_column(parts)
+    parts = [cell_with_nan(part, dtype, axes - 1) for part in cell]
+    has_one_shape = all(part is not None for part in parts) and len(set(map(np.shape, parts))) == 1
+    return np.array(parts) if has_one_shape else object_column(parts)
 
 
-def _path_to_null(cell: Any) -> tuple[str, ...] | None:
-    if isinstance(cell, Mapping):
-        paths = ((key, _path_to_null(part)) for key, part in cell.items())
-        return next(((str(key), *path) for key, path in paths if path is not None), None)
+def first_null(array: pa.Array) -> tuple[int, Keys] | None:
+    """The first row that has a null at any depth, and the part that has it."""
+    kind, nulls = array.type, null_mask(array)
+    found: list[tuple[int, Keys]] = [] if nulls is None else [(int(nulls.argmax()), ())]
+    if is_list(kind):
+        offsets, elements = list_parts(array)
+        if inner := first_null(elements):
+            # A map's entries are stored as structs, but users know them as pairs.
+            found.append((owner_of(inner[0], offsets), inner[1][1:] if pa.types.is_map(kind) else inner[1]))
+    elif pa.types.is_struct(kind):
+        parts = ((part.name, first_null(array.field(index))) for index, part in enumerate(kind))
+        found += [(inner[0], (name, *inner[1])) for name, inner in parts if inner]
+    return min(found, key=lambda each: each[0], default=None)
+
+
+def path_to_null(cell: Any) -> Keys | None:
+    """The part of a Python value that has a null; None if there is no null in it."""
     if isinstance(cell, np.ndarray) and cell.dtype != object:
-        return () if np.ma.is_masked(cell) else None
+        return () if type(cell) is not np.ndarray and np.ma.is_masked(cell) else None
     if isinstance(cell, np.ndarray | list | tuple):
         parts = cell.flat if isinstance(cell, np.ndarray) else cell
-        return next((path for path in map(_path_to_null, parts) if path is not None), None)
+        return next((path for path in map(path_to_null, parts) if path is not None), None)
+    if isinstance(cell, Mapping):
+        paths = ((key, path_to_null(part)) for key, part in cell.items())
+        return next(((str(key), *path) for key, path in paths if path is not None), None)
     return () if cell is None else None

@@ -11,7 +11,7 @@ _NANOSECONDS.update(s=10**9, ms=10**6, us=10**3, ns=1)
 
 
 class UnfitValue(Exception):
-    """The value at a flat index has no place in the dtype. Callers know its column and row."""
+    """The value at this index of the raveled array has no place in the dtype. Callers know its row."""
 
     def __init__(self, index: int, problem: str):
         super().__init__(index, problem)

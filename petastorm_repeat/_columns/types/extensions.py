@@ -18,14 +18,12 @@ import pyarrow.compute as pc
 
 from petastorm_repeat._columns.blocks.block import fit_for_take
 from petastorm_repeat._columns.blocks.buffers import is_list, is_plain_list, list_parts, null_mask, offsets_of
-from petastorm_repeat._columns.blocks.rebuilding import rebuild_lists, rebuild_struct
+from petastorm_repeat._columns.blocks.rebuilding import rebuild_lists, rebuild_struct, type_around
 
 _NAME, _PARAMETERS = b"ARROW:extension:name", b"ARROW:extension:metadata"
 _BOOL8 = "arrow.bool8"
-_RAY_FIXED, _RAY_VARYING = (
-    ("ray.data.arrow_tensor", "ray.data.arrow_tensor_v2"),
-    "ray.data.arrow_variable_shaped_tensor",
-)
+_RAY_FIXED = ("ray.data.arrow_tensor", "ray.data.arrow_tensor_v2")
+_RAY_VARYING = "ray.data.arrow_variable_shaped_tensor"
 _FIXED, _VARYING = "arrow.fixed_shape_tensor", "arrow.variable_shape_tensor"
 _TENSORS = (_FIXED, _VARYING, *_RAY_FIXED, _RAY_VARYING)
 _MOST_AXES = 32
@@ -57,12 +55,9 @@ def needs_reading(field: pa.Field) -> bool:
 
 def meant_field(field: pa.Field) -> pa.Field:
     """The field of what `as_meant` returns."""
-    metadata = {
-        key: value for key, value in (field.metadata or {}).items() if key not in (_NAME, _PARAMETERS)
-    }
-    return pa.field(
-        field.name, as_meant(pa.nulls(0, _bare(field.type)), field).type, field.nullable, metadata or None
-    )
+    metadata = {key: text for key, text in (field.metadata or {}).items() if key not in (_NAME, _PARAMETERS)}
+    kind = as_meant(pa.nulls(0, _bare(field.type)), field).type
+    return pa.field(field.name, kind, field.nullable, metadata or None)
 
 
 def as_meant(array: pa.Array, field: pa.Field) -> pa.Array:
@@ -112,13 +107,9 @@ def _storage(kind: pa.DataType) -> pa.DataType:
 def _bare(kind: pa.DataType) -> pa.DataType:
     """With no extension type at any depth, since older pyarrow cannot make empty arrays of all of them."""
     kind = _storage(kind)
-    if pa.types.is_struct(kind):
-        return pa.struct([part.with_type(_bare(part.type)) for part in kind])
-    if pa.types.is_map(kind):
-        return pa.map_(_bare(kind.key_type), _bare(kind.item_type))
-    if pa.types.is_fixed_size_list(kind):
-        return pa.list_(_bare(kind.value_type), kind.list_size)
-    return pa.large_list(_bare(kind.value_type)) if is_list(kind) else kind
+    if not (is_list(kind) or pa.types.is_struct(kind)):
+        return kind
+    return type_around(kind, [_bare(kind.field(index).type) for index in range(kind.num_fields)])
 
 
 def _parts(field: pa.Field) -> Iterator[pa.Field]:
@@ -152,7 +143,7 @@ def _parameters(field: pa.Field) -> dict[str, Any]:
 
 
 def _tensor(field: pa.Field) -> _Tensor | None:
-    """None for any other type, and for parameters that make no sense."""
+    """The layout of a tensor type. None for any other type, and for parameters that make no sense."""
     name, kind = _name(field), _storage(field.type)
     if name not in _TENSORS:
         return None

@@ -17,6 +17,7 @@ Shape: TypeAlias = tuple[int | None, ...]
 
 NUMBER_KINDS = "biufc"
 TIME_KINDS = "Mm"
+NATIVE_KINDS = NUMBER_KINDS + TIME_KINDS  # NumPy holds these as they are, and so can a tensor.
 TEXT_KINDS = "US"
 
 

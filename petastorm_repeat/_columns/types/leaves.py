@@ -6,6 +6,7 @@ import enum
 from collections.abc import Iterator
 from dataclasses import dataclass
 from decimal import Decimal
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -32,7 +33,7 @@ class Leaf:
     # From the column to the leaf: EACH into a list, or a name into a struct. Empty unless there is a struct.
     path: tuple[_Step | str, ...] = ()
 
-    @property
+    @cached_property
     def dtype(self) -> np.dtype:
         return as_dtype(self.scalar)
 

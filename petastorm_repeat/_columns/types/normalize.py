@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from petastorm_repeat._columns.blocks.block import CellError, Column, contiguous
-from petastorm_repeat._columns.blocks.buffers import NUMBER_DTYPES, is_list, list_parts, null_mask
-from petastorm_repeat._columns.blocks.rebuilding import rebuild_lists, rebuild_struct
+from petastorm_repeat._columns.blocks.buffers import NUMBER_DTYPES, is_list, null_mask, offsets_of
+from petastorm_repeat._columns.blocks.rebuilding import rebuild_lists, type_around, with_children
 from petastorm_repeat._columns.types.extensions import as_meant, meant_field
 from petastorm_repeat._columns.types.vectors import DENSE_VECTOR, dense_vectors, is_spark_vector
 from petastorm_repeat.errors import DecodeFieldError
@@ -51,15 +50,8 @@ def normalized_type(kind: pa.DataType) -> pa.DataType:
         return DENSE_VECTOR
     stored = [kind.field(index).type for index in range(kind.num_fields)]
     children = [normalized_type(child) for child in stored]
-    if all(new is old for new, old in zip(children, stored, strict=True)):
-        return kind
-    if pa.types.is_struct(kind):
-        return pa.struct([(field.name, child) for field, child in zip(kind, children, strict=True)])
-    if pa.types.is_map(kind):
-        return pa.map_(children[0].field(0).type, children[0].field(1).type)
-    if pa.types.is_fixed_size_list(kind):
-        return pa.list_(children[0], kind.list_size)
-    return pa.large_list(children[0]) if is_list(kind) else kind
+    is_changed = any(new is not old for new, old in zip(children, stored, strict=True))
+    return type_around(kind, children) if is_changed and (is_list(kind) or pa.types.is_struct(kind)) else kind
 
 
 def _normalize(array: pa.Array) -> pa.Array:
@@ -72,18 +64,11 @@ def _normalize(array: pa.Array) -> pa.Array:
     if pa.types.is_dictionary(kind):
         return pc.take(_normalize(array.dictionary).cast(wanted), array.indices)
     if type(kind).__name__ in _LIST_VIEWS:
-        lengths = pc.fill_null(pc.list_value_length(array), 0).to_numpy()
-        offsets = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+        offsets = offsets_of(pc.fill_null(pc.list_value_length(array), 0).to_numpy())
         return rebuild_lists(wanted, offsets, _normalize(array.flatten()), null_mask(array))
     if is_spark_vector(kind):
         return dense_vectors(array)
-    if pa.types.is_struct(kind):
-        children = [_normalize(array.field(index)) for index in range(kind.num_fields)]
-        return rebuild_struct(kind, children, null_mask(array))
-    if is_list(kind):
-        offsets, elements = list_parts(array)
-        return rebuild_lists(kind, offsets, _normalize(elements), null_mask(array))
-    return array.cast(wanted)
+    return with_children(array, _normalize) if kind.num_fields else array.cast(wanted)
 
 
 def _widened(kind: pa.DataType) -> pa.DataType:

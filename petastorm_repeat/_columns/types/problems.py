@@ -13,7 +13,7 @@ _REFUSAL, _CAUTION = b"petastorm_repeat.refusal", b"petastorm_repeat.caution"
 
 
 def with_remarks(field: pa.Field, refusal: str | None = None, caution: str | None = None) -> pa.Field:
-    """The field with just these remarks."""
+    """The field with this refusal and this caution, in place of any that it had."""
     old = field.metadata or {}
     new = {key: value for key, value in old.items() if key not in (_REFUSAL, _CAUTION)}
     for key, text in ((_REFUSAL, refusal), (_CAUTION, caution)):
@@ -30,16 +30,16 @@ def with_refusal(field: pa.Field, reason: str | None) -> pa.Field:
 
 
 def check_readable(schema: pa.Schema, names: Iterable[str]) -> None:
-    for refusal in _remarks(schema, names, _REFUSAL):
+    for refusal in _messages(schema, names, _REFUSAL):
         raise DataReadError(refusal)
 
 
 def warn_of_cautions(schema: pa.Schema, names: Iterable[str]) -> None:
-    for caution in _remarks(schema, names, _CAUTION):
+    for caution in _messages(schema, names, _CAUTION):
         warn_caller(caution)
 
 
-def _remarks(schema: pa.Schema, names: Iterable[str], key: bytes) -> list[str]:
+def _messages(schema: pa.Schema, names: Iterable[str], key: bytes) -> list[str]:
     wanted = set(names)
     notes = (field.metadata or {} for field in schema if field.name in wanted)
     return list(dict.fromkeys(each[key].decode() for each in notes if key in each))

@@ -8,7 +8,7 @@ import pyarrow as pa
 from petastorm_repeat._columns.blocks.block import CellError
 from petastorm_repeat._columns.blocks.buffers import (
     is_plain_list,
-    list_parts,
+    lengths_of,
     null_mask,
     offsets_of,
     owner_of,
@@ -42,7 +42,7 @@ def dense_vectors(array: pa.StructArray) -> pa.Array:
     unknown = ~is_sparse & (form != _DENSE)
     _refuse(unknown if nulls is None else unknown & ~nulls, "is neither dense nor sparse")
 
-    counts, stored = _lengths_and_elements(values)
+    counts, stored = lengths_of(values), values.flatten()
     lengths = np.where(is_sparse, sizes.fill_null(-1).to_numpy(), counts)
     _refuse(lengths < 0, "is sparse but has no size")
     offsets = offsets_of(lengths)
@@ -62,7 +62,7 @@ def dense_vectors(array: pa.StructArray) -> pa.Array:
 def _scatter(
     stored: pa.Array, counts: np.ndarray, indices: pa.Array, is_sparse: np.ndarray, offsets: np.ndarray
 ) -> pa.Array:
-    index_counts, listed = _lengths_and_elements(indices)
+    index_counts, listed = lengths_of(indices), indices.flatten()
     _refuse(index_counts != np.where(is_sparse, counts, 0), "has not as many indices as values")
     starts = offsets_of(counts)
     places = np.arange(len(stored)) - np.repeat(starts[:-1], counts)
@@ -76,11 +76,6 @@ def _scatter(
     dense = np.zeros(offsets[-1])
     dense[places + np.repeat(offsets[:-1], counts)] = stored.to_numpy()
     return pa.array(dense)
-
-
-def _lengths_and_elements(lists: pa.Array) -> tuple[np.ndarray, pa.Array]:
-    lengths, nulls = np.diff(list_parts(lists)[0]), null_mask(lists)
-    return lengths if nulls is None else np.where(nulls, 0, lengths), lists.flatten()
 
 
 def _refuse(rows: np.ndarray, fault: str) -> None:

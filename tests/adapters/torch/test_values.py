@@ -1,3 +1,4 @@
+import sys
 from dataclasses import replace
 from decimal import Decimal
 
@@ -134,6 +135,56 @@ def test_collate_follows_the_structure():
     assert (batch["pair"][0].tolist(), list(batch["pair"][1])) == ([0, 1], ["s0", "s1"])
     with pytest.raises(RuntimeError, match="unequal"):
         decimal_friendly_collate([[1], [1, 2]])
+
+
+def test_tensors_are_made_over_the_blocks_memory_with_a_storage_for_each_batch(tmp_path):
+    lists = pa.array([[1, 2], [3, 4], [5], [6], [7, 8, 9]])
+    table = pa.table({"n": pa.array(range(5)), "same": lists, "ragged": lists.take(np.arange(5))})
+    pq.write_table(table, tmp_path / "part.parquet")
+    with make_batch_reader(tmp_path, ragged_fields=["ragged"]) as reader:
+        batches = TorchConverter(runtime_of(reader).pipeline.output, "tensors", 2)(Block.from_table(table))
+    assert [comparable(batch["ragged"]) for batch in batches] == [[[1, 2], [3, 4]], [[5], [6]], [[7, 8, 9]]]
+    tensors = [(batch["n"], batch["same"], batch["ragged"][-1]) for batch in batches]
+    sizes = [[tensor.untyped_storage().nbytes() // 8 for tensor in each] for each in tensors]
+    assert sizes == [[2, 4, 4], [2, 2, 2], [1, 3, 3]]
+    for tensor in tensors[-1]:
+        tensor.zero_()
+    assert table.to_pylist()[-1] == {"n": 0, "same": [0, 0, 0], "ragged": [0, 0, 0]}
+
+
+def test_a_change_to_one_ragged_row_leaves_the_gradient_of_another(tmp_path):
+    with DataLoader(
+        make_reader(write(tmp_path, pa.array([[2.0], [3.0]])), ragged_fields=["a b"]), 2
+    ) as loader:
+        first, second = next(iter(loader))["a b"]
+    weight = torch.ones(1, requires_grad=True)
+    loss = (weight * first).sum()
+    second.zero_()
+    loss.backward()
+    assert weight.grad.tolist() == [2.0]
+
+
+@pytest.mark.parametrize("values", [["a"], [[1, 2]], [["a"]], [{"x": 1, "y": [0.5, None]}]])
+def test_python_calls_do_not_grow_with_the_rows(tmp_path, values):
+    ragged = ["a b"] if isinstance(values[0], list) else []
+    with make_batch_reader(write(tmp_path, pa.array(values)), ragged_fields=ragged) as reader:
+        convert = TorchConverter(runtime_of(reader).pipeline.output, "tensors", 1000)
+    block, calls = Block({"a b": pa.array(values * 1000)}, 1000), []
+    sys.setprofile(lambda frame, event, argument: calls.append(event))
+    try:
+        (batch,) = convert(block)
+    finally:
+        sys.setprofile(None)
+    assert len(by_row(batch["a b"])) == 1000
+    assert len(calls) < 1000
+
+
+def test_a_change_inside_a_nested_row_does_not_reach_the_next_epoch(tmp_path):
+    with InMemBatchedDataLoader(make_reader(write(tmp_path, pa.array([[{"x": [1]}]]))), 1) as loader:
+        for _ in range(2):
+            (batch,) = loader
+            assert comparable(batch) == {"a b": [[{"x": [1]}]]}
+            batch["a b"][0][0].pop("x").zero_()
 
 
 def windows_converter(tmp_path, kind, *, reader_pads, **options):

@@ -14,9 +14,9 @@ import tensorflow as tf
 from petastorm_repeat._adapters.tensorflow.encoding.encoders import Numbers, Text
 from petastorm_repeat._columns.blocks.block import Column
 from petastorm_repeat._columns.blocks.buffers import aligned, offsets_of
-from petastorm_repeat._columns.conversion.flattening import flatten
-from petastorm_repeat._columns.conversion.numbers import dense_numbers
-from petastorm_repeat._columns.conversion.padding import pad_batches, varying_axes
+from petastorm_repeat._columns.conversion.leaf_cells import leaf_cells
+from petastorm_repeat._columns.conversion.numbers import number_array
+from petastorm_repeat._columns.conversion.stacking import stack_batches, varying_axes
 from petastorm_repeat._columns.types.leaves import Leaf
 
 
@@ -33,9 +33,6 @@ class Layout:
         """Arrays of `dtypes`, for a column of `elements` times `rows` rows."""
         raise NotImplementedError
 
-    def empty(self) -> list[np.ndarray]:
-        raise NotImplementedError
-
     def open(self, tensors: Sequence[tf.Tensor]) -> tuple[Any, Any]:
         """Tensors with one entry for each element, and whatever the elements are cut from."""
         raise NotImplementedError
@@ -43,8 +40,8 @@ class Layout:
     def cut(self, entry: Any, whole: Any) -> Any:
         return entry
 
-    def _leading(self, elements: int, rows: int) -> tuple[int, ...]:
-        return (elements, rows) if self._batched else (elements,)
+    def _fixed_shape(self, elements: int, rows: int) -> tuple[Any, ...]:
+        return (elements, rows, *self.leaf.shape) if self._batched else (elements, *self.leaf.shape)
 
 
 class FixedNumbers(Layout):
@@ -52,14 +49,10 @@ class FixedNumbers(Layout):
         super().__init__(leaf, encoder, batched)
         self.dtypes = [encoder.dtype]
         self._numpy_dtype = encoder.numpy_dtype
-        self._shape: Any = leaf.shape
 
     def pack(self, column: Column, elements: int, rows: int) -> list[np.ndarray]:
-        values = aligned(dense_numbers(column, self.leaf), self._numpy_dtype)
-        return [values.reshape(self._leading(elements, rows) + self._shape)]
-
-    def empty(self) -> list[np.ndarray]:
-        return [np.empty(self._leading(0, 0) + self._shape, self._numpy_dtype)]
+        values = aligned(number_array(column, self.leaf), self._numpy_dtype)
+        return [values.reshape(self._fixed_shape(elements, rows))]
 
     def open(self, tensors: Sequence[tf.Tensor]) -> tuple[Any, Any]:
         tensors[0].set_shape([None, *self.spec.shape])
@@ -72,36 +65,32 @@ class FixedText(Layout):
         self.dtypes = [*encoder.wire_dtypes, tf.int64]
 
     def pack(self, column: Column, elements: int, rows: int) -> list[np.ndarray]:
-        items, _, rest = self._encoder.items(flatten(column, self.leaf))
-        return [items, *rest, self._shape(elements, rows)]
-
-    def empty(self) -> list[np.ndarray]:
-        return [*self._encoder.empty(), self._shape(0, 0)]
+        items, _, rest = self._encoder.items(leaf_cells(column, self.leaf))
+        return [items, *rest, np.array(self._fixed_shape(elements, rows), np.int64)]
 
     def open(self, tensors: Sequence[tf.Tensor]) -> tuple[Any, Any]:
         values = tf.reshape(self._encoder.open(tensors[:-1]), tensors[-1])
         values.set_shape([None, *self.spec.shape])
         return values, None
 
-    def _shape(self, elements: int, rows: int) -> np.ndarray:
-        return np.array([*self._leading(elements, rows), *self.leaf.shape], np.int64)
-
 
 class Varying(Layout):
-    """Dense elements of differing shapes: the values, and each element's start, size and shape."""
+    """Elements of differing shapes: the values, and each element's start, size and shape.
 
-    def __init__(self, leaf: Leaf, encoder: Numbers | Text, batched: bool):
+    With `padding`, each element is padded to its own longest list, along every axis that varies.
+    """
+
+    def __init__(self, leaf: Leaf, encoder: Numbers | Text, batched: bool, padding: Any, at_start: bool):
         super().__init__(leaf, encoder, batched)
         self.dtypes = [*encoder.wire_dtypes, tf.int64, tf.int64, tf.int64]
+        self._padding, self._at_start = padding, at_start
 
     def pack(self, column: Column, elements: int, rows: int) -> list[np.ndarray]:
-        flat = flatten(column, self.leaf)
-        shapes = flat.batch_shapes(rows)
-        items, _, rest = self._encoder.items(flat)
-        return [items, *rest, *self._directions(shapes, rows)]
-
-    def empty(self) -> list[np.ndarray]:
-        return [*self._encoder.empty(), *self._directions(np.empty((0, len(self.leaf.shape)), np.int64), 0)]
+        cells = leaf_cells(column, self.leaf)
+        items, padding, rest = self._encoder.items(cells, self._padding)
+        items, shapes = stack_batches(cells, items, rows, padding, at_start=self._at_start)
+        places = _starts_and_sizes(offsets_of(shapes.prod(axis=1)))
+        return [items, *rest, *places, shapes if self._batched else shapes[:, 1:].copy()]
 
     def open(self, tensors: Sequence[tf.Tensor]) -> tuple[Any, Any]:
         starts, sizes, shapes = tensors[-3:]
@@ -115,24 +104,6 @@ class Varying(Layout):
         element = tf.reshape(tf.slice(whole, start, size), shape)
         element.set_shape(self.spec.shape)
         return element
-
-    def _directions(self, shapes: np.ndarray, rows: int) -> list[np.ndarray]:
-        shapes = np.insert(shapes, 0, rows, axis=1) if self._batched else np.ascontiguousarray(shapes)
-        return [*_starts_and_sizes(offsets_of(shapes.prod(axis=1))), shapes]
-
-
-class Padded(Varying):
-    """Each element padded to its own longest list, along every axis that varies."""
-
-    def __init__(self, leaf: Leaf, encoder: Numbers | Text, batched: bool, padding: Any, at_start: bool):
-        super().__init__(leaf, encoder, batched)
-        self._padding, self._at_start = padding, at_start
-
-    def pack(self, column: Column, elements: int, rows: int) -> list[np.ndarray]:
-        flat = flatten(column, self.leaf)
-        items, padding, rest = self._encoder.items(flat, self._padding)
-        padded, shapes = pad_batches(flat, items, rows, padding, at_start=self._at_start)
-        return [padded, *rest, *self._directions(shapes, rows)]
 
 
 class Ragged(Layout):
@@ -148,13 +119,19 @@ class Ragged(Layout):
         self.dtypes = [*encoder.wire_dtypes, *[tf.int64] * (3 + 3 * self._rank)]
 
     def pack(self, column: Column, elements: int, rows: int) -> list[np.ndarray]:
-        flat = flatten(column, self.leaf)
-        items, _, rest = self._encoder.items(flat)
-        return [items, *rest, *self._directions(flat.lengths(self._axes), np.arange(elements + 1) * rows)]
-
-    def empty(self) -> list[np.ndarray]:
-        lengths = [np.empty(0, np.int64)] * self._axes
-        return [*self._encoder.empty(), *self._directions(lengths, np.zeros(1, np.int64))]
+        cells, bounds, arrays = leaf_cells(column, self.leaf), np.arange(elements + 1) * rows, []
+        for lengths in cells.lengths(self._axes):
+            arrays += [lengths, *_starts_and_sizes(bounds)]
+            bounds = offsets_of(lengths)[bounds]
+        starts, sizes = _starts_and_sizes(bounds)
+        inner = np.tile(np.array(self._inner, np.int64), (elements, 1))
+        arrays += [
+            np.array([bounds[-1], *self._inner]),
+            np.hstack([starts, 0 * inner]),
+            np.hstack([sizes, inner]),
+        ]
+        items, _, rest = self._encoder.items(cells)
+        return [items, *rest, *arrays[-3 * (1 + self._rank) :]]
 
     def open(self, tensors: Sequence[tf.Tensor]) -> tuple[Any, Any]:
         first = len(self._encoder.wire_dtypes)
@@ -172,20 +149,6 @@ class Ragged(Layout):
         *lengths, values = (tf.slice(*run) for run in zip(whole, *entry, strict=True))
         values.set_shape([None, *self._inner])
         return tf.RaggedTensor.from_nested_row_lengths(values, lengths, validate=False)
-
-    def _directions(self, levels: list[np.ndarray], bounds: np.ndarray) -> list[np.ndarray]:
-        arrays = []
-        for lengths in levels:
-            arrays += [lengths, *_starts_and_sizes(bounds)]
-            bounds = offsets_of(lengths)[bounds]
-        starts, sizes = _starts_and_sizes(bounds)
-        inner = np.tile(np.array(self._inner, np.int64), (len(starts), 1))
-        arrays += [
-            np.array([bounds[-1], *self._inner]),
-            np.hstack([starts, 0 * inner]),
-            np.hstack([sizes, inner]),
-        ]
-        return arrays[-3 * (1 + self._rank) :]
 
 
 def _starts_and_sizes(bounds: np.ndarray) -> list[np.ndarray]:

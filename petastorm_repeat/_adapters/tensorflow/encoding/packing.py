@@ -15,12 +15,11 @@ from petastorm_repeat._adapters.tensorflow.encoding.layouts import (
     FixedNumbers,
     FixedText,
     Layout,
-    Padded,
     Ragged,
     Varying,
 )
 from petastorm_repeat._columns.blocks.block import Block, contiguous
-from petastorm_repeat._columns.conversion.padding import varying_axes
+from petastorm_repeat._columns.conversion.stacking import varying_axes
 from petastorm_repeat._columns.types.casts import UnfitValue
 from petastorm_repeat._columns.types.fields import split_lists
 from petastorm_repeat._columns.types.leaves import Leaf, leaves_of
@@ -30,7 +29,7 @@ from petastorm_repeat._schema.unischema import UnischemaField
 
 
 class Packer:
-    """Packs blocks into flat NumPy arrays, and unpacks those into elements of `specs` in the graph.
+    """Packs blocks into a list of NumPy arrays, and unpacks those into elements of `specs` in the graph.
 
     A struct or a map is a dict of tensors. Lists inside one, and a single row's lists of lists, are ragged
     unless they are padded; other lists are ragged only if `ragged` names them.
@@ -55,8 +54,8 @@ class Packer:
             stored = arrow_types.get(field.name)
             padding = pad_value.get(field.name) if isinstance(pad_value, Mapping) else pad_value
             for leaf in leaves_of(field, stored):
-                may_be_uneven = bool(leaf.keys) or (not batched and _is_stored_as_lists(leaf, stored))
-                is_ragged = field.name in ragged or (padding is None and may_be_uneven and None in leaf.shape)
+                is_nested = bool(leaf.keys) or (not batched and _is_stored_as_lists(leaf, stored))
+                is_ragged = field.name in ragged or (padding is None and is_nested and None in leaf.shape)
                 self._layouts.append(self._layout(leaf, is_ragged, padding))
         self._is_fixed = not any(isinstance(layout, Varying | Ragged) for layout in self._layouts)
         self.specs = self._nest(layout.spec for layout in self._layouts)
@@ -81,7 +80,8 @@ class Packer:
         return block.map_batches(lambda part: self.pack(part, rows), chunk_rows)
 
     def empty(self) -> list[np.ndarray]:
-        return [array for layout in self._layouts for array in layout.empty()]
+        """A chunk of no elements."""
+        return [array for layout in self._layouts for array in layout.pack(np.empty(0, object), 0, 1)]
 
     def open(self, chunk: Sequence[tf.Tensor], wrap: Callable[[tuple], Any]) -> tuple:
         """A chunk's tensors, given their shapes. `wrap` arranges one value for each field, and no more."""
@@ -122,10 +122,9 @@ class Packer:
         can_differ = axes > (0 if batched else 1)
         if is_ragged and (can_differ or (batched and leaf.shape)):
             return Ragged(leaf, encoder, batched)
-        if padding is not None and can_differ:
-            return Padded(leaf, encoder, batched, _padding(leaf, encoder, padding), self._pad_at_start)
         if axes:
-            return Varying(leaf, encoder, batched)
+            padding = _padding(leaf, encoder, padding) if padding is not None and can_differ else None
+            return Varying(leaf, encoder, batched, padding, self._pad_at_start)
         if isinstance(encoder, Numbers):
             return FixedNumbers(leaf, encoder, batched)
         return FixedText(leaf, encoder, batched)
