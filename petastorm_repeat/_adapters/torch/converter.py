@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from petastorm_repeat._adapters.torch.garbage import fewer_collections
 from petastorm_repeat._adapters.torch.values import (
     PROMOTED,
     Form,
@@ -87,7 +88,8 @@ class TorchConverter:
         else:
             convert = tensor_batches if self.kind == "tensors" else array_batches
             count = -(-block.num_rows // size)
-            batches = self._dicts(block, lambda column, form: convert(column, form, size), count)
+            with fewer_collections():
+                batches = self._dicts(block, lambda column, form: convert(column, form, size), count)
         if self._collate_fn is not None:
             batches = list(map(self._collate_fn, batches))
         return map_nested(_pinned, batches) if self._pins else batches

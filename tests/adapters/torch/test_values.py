@@ -1,3 +1,4 @@
+import gc
 import sys
 from dataclasses import replace
 from decimal import Decimal
@@ -10,6 +11,7 @@ import torch
 
 from petastorm_repeat import make_batch_reader, make_reader, write_dataset
 from petastorm_repeat._adapters.torch.converter import TorchConverter
+from petastorm_repeat._adapters.torch.garbage import fewer_collections
 from petastorm_repeat._columns import Block
 from petastorm_repeat._opening import runtime_of
 from petastorm_repeat.codecs import CompressedImageCodec, NdarrayCodec
@@ -185,6 +187,24 @@ def test_a_change_inside_a_nested_row_does_not_reach_the_next_epoch(tmp_path):
             (batch,) = loader
             assert comparable(batch) == {"a b": [[{"x": [1]}]]}
             batch["a b"][0][0].pop("x").zero_()
+
+
+def test_the_collectors_threshold_is_left_as_the_program_set_it():
+    usual = gc.get_threshold()
+    try:
+        with fewer_collections():
+            with fewer_collections():
+                pass
+            assert gc.get_threshold()[0] > 100_000
+        assert gc.get_threshold() == usual
+        for chosen in (0, 123):
+            with fewer_collections():
+                gc.set_threshold(chosen)
+            with fewer_collections():
+                pass
+            assert gc.get_threshold() == (chosen, *usual[1:])
+    finally:
+        gc.set_threshold(*usual)
 
 
 def windows_converter(tmp_path, kind, *, reader_pads, **options):
