@@ -31,7 +31,7 @@ class Inputs:
         convert = converter_for(pipeline, loader.options, collate_fn)
         self._convert = convert if columns is None else convert.only({*columns, PADDING_FIELD})
         self._size, self._flag = loader.batch_size, pipeline.output.padding_field
-        self.max_rows = convert.max_rows
+        self.max_rows, self.writes_in_place = convert.max_rows, convert.writes_in_place
 
     def __call__(self, block: Block) -> list[Batch]:
         if self._flag is None or not block.columns[self._flag].any():

@@ -96,6 +96,7 @@ class EvaluationLoader(DataLoaderStateMixin):
 class _Parts:
     def __init__(self, part: Callable[[Block], Any], step_rows: int, inputs: Inputs):
         self._part, self._step_rows, self.max_rows = part, step_rows, inputs.max_rows
+        self.writes_in_place = inputs.writes_in_place
 
     def __call__(self, block: Block) -> list[Any]:
         return block.map_batches(self._part, self._step_rows)
