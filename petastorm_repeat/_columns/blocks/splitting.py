@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from petastorm_repeat._columns.blocks.block import Block, Column, contiguous
-from petastorm_repeat._columns.blocks.buffers import NUMBER_DTYPES, rectangular
+from petastorm_repeat._columns.blocks.buffers import NUMBER_DTYPES, is_plain_list, rectangular
 
 
 def slices(values: Any, size: int) -> list[Any]:
@@ -23,15 +23,17 @@ def each_batch(convert: Callable[[Column], Any], column: Column, size: int) -> l
 
 def batch_arrays(convert: Callable[[Column], Any], column: Column, size: int, is_ragged: bool) -> list[Any]:
     """As `each_batch` for NumPy's arrays, but as views of one array where that gives the same."""
-    if size < len(column) and not is_ragged and _has_one_form(column := contiguous(column)):
+    if size < len(column) and _converts_whole(column := contiguous(column), is_ragged):
         return slices(convert(column), size)
     return each_batch(convert, column, size)
 
 
-def _has_one_form(column: Column) -> bool:
-    """Whether all batches have one dtype and shape, which nulls, unequal lists and text may prevent."""
+def _converts_whole(column: Column, is_ragged: bool) -> bool:
+    """False where a batch's form depends on its own rows: on their nulls, lengths or longest text."""
     if isinstance(column, np.ndarray):
-        return column.dtype.kind in "biuf"
+        return not is_ragged and column.dtype.kind in "biuf"
+    if is_ragged and is_plain_list(column.type):
+        return True
     if (found := rectangular(column)) is None or found[0].null_count:
         return False
     kind = found[0].type

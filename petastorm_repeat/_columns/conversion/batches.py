@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from petastorm_repeat._columns.blocks.block import CellError, Column, contiguous, fit_for_take, object_column
 from petastorm_repeat._columns.blocks.buffers import (
+    NUMBER_DTYPES,
     byte_parts,
     is_plain_list,
     is_text,
@@ -42,7 +43,8 @@ def to_batch(column: Column, field: UnischemaField, *, ragged: bool = False) -> 
         if ragged and field.shape:
             return object_column(to_cells(column, field))
         return _numpy_batch(column, field)
-    array = contiguous(column)
+    if (array := contiguous(column)).type.id in NUMBER_DTYPES:
+        return _values(array)
     with naming_bad_text(array, field.name):
         if not is_plain_list(array.type):
             return _strings(array) if is_text(array.type) else _dates_as_objects(_values(array))

@@ -73,6 +73,6 @@ def as_dtype(scalar: Any) -> np.dtype:
 
 
 def fits(actual: tuple[int, ...], declared: Shape) -> bool:
-    return len(actual) == len(declared) and all(
-        wanted is None or wanted == size for size, wanted in zip(actual, declared, strict=True)
-    )
+    if len(actual) != len(declared) or None not in declared:
+        return actual == declared
+    return all(wanted is None or wanted == size for size, wanted in zip(actual, declared, strict=True))
