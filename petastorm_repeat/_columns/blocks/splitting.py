@@ -1,55 +1,40 @@
-"""Cuts a block into batches. A column of even numbers is converted once, and its batches are views."""
+"""Cuts a column into batches."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Sequence
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from petastorm_repeat._columns.blocks.block import Block, Column, contiguous
-from petastorm_repeat._columns.blocks.buffers import NUMBER_DTYPES
-from petastorm_repeat._columns.conversion.cells import even_lists
-from petastorm_repeat._schema.unischema import UnischemaField
-
-Convert = Callable[[Column, UnischemaField], Any]
+from petastorm_repeat._columns.blocks.buffers import NUMBER_DTYPES, is_plain_list, rectangular
 
 
 def slices(values: Any, size: int) -> list[Any]:
     return [values[first : first + size] for first in range(0, len(values), size)]
 
 
-def in_batches(
-    block: Block,
-    size: int,
-    fields: Sequence[UnischemaField],
-    ragged: Collection[str],
-    convert: Convert,
-    split: Callable[[Any, int], list[Any]] = slices,
-) -> Iterable[tuple[Any, ...]]:
-    """For each batch, what `convert` makes of each field. `split` cuts what it has made of all rows."""
-    columns = []
-    for field in fields:
-        column = block.columns[field.name]
-        if size < block.num_rows and field.name not in ragged and _is_even(column := contiguous(column)):
-            columns.append(split(convert(column, field), size))
-        else:
-            alone = Block({field.name: column}, block.num_rows)
-            columns.append(alone.map_batches(partial(_converted, convert, field), size))
-    return zip(*columns, strict=True) if columns else [()] * -(-block.num_rows // size)
+def each_batch(convert: Callable[[Column], Any], column: Column, size: int) -> list[Any]:
+    """What `convert` makes of each batch. Its errors name rows of the whole column."""
+    return Block({"": column}, len(column)).map_batches(lambda batch: convert(batch.columns[""]), size)
 
 
-def _converted(convert: Convert, field: UnischemaField, batch: Block) -> Any:
-    return convert(batch.columns[field.name], field)
+def batch_arrays(convert: Callable[[Column], Any], column: Column, size: int, is_ragged: bool) -> list[Any]:
+    """As `each_batch` for NumPy's arrays, but as views of one array where that gives the same."""
+    if size < len(column) and _converts_whole(column := contiguous(column), is_ragged):
+        return slices(convert(column), size)
+    return each_batch(convert, column, size)
 
 
-def _is_even(column: Column) -> bool:
-    """Otherwise a batch's form depends on its own rows: their nulls, lengths or longest text."""
+def _converts_whole(column: Column, is_ragged: bool) -> bool:
+    """False where a batch's form depends on its own rows: on their nulls, lengths or longest text."""
     if isinstance(column, np.ndarray):
-        return column.dtype.kind in "biuf"
-    if (even := even_lists(column)) is None or even[0].null_count:
+        return not is_ragged and column.dtype.kind in "biuf"
+    if is_ragged and is_plain_list(column.type):
+        return True
+    if (found := rectangular(column)) is None or found[0].null_count:
         return False
-    kind = even[0].type
+    kind = found[0].type
     return kind.id in NUMBER_DTYPES or pa.types.is_boolean(kind) or pa.types.is_timestamp(kind)

@@ -1,3 +1,6 @@
+import gc
+import sys
+from dataclasses import replace
 from decimal import Decimal
 
 import numpy as np
@@ -7,7 +10,12 @@ import pytest
 import torch
 
 from petastorm_repeat import make_batch_reader, make_reader, write_dataset
+from petastorm_repeat._adapters.torch.converter import TorchConverter
+from petastorm_repeat._adapters.torch.garbage import fewer_collections
+from petastorm_repeat._columns import Block
+from petastorm_repeat._opening import runtime_of
 from petastorm_repeat.codecs import CompressedImageCodec, NdarrayCodec
+from petastorm_repeat.ngram import NGram
 from petastorm_repeat.pytorch import (
     BatchedDataLoader,
     DataLoader,
@@ -129,3 +137,115 @@ def test_collate_follows_the_structure():
     assert (batch["pair"][0].tolist(), list(batch["pair"][1])) == ([0, 1], ["s0", "s1"])
     with pytest.raises(RuntimeError, match="unequal"):
         decimal_friendly_collate([[1], [1, 2]])
+
+
+def test_tensors_are_made_over_the_blocks_memory_with_a_storage_for_each_batch(tmp_path):
+    lists = pa.array([[1, 2], [3, 4], [5], [6], [7, 8, 9]])
+    table = pa.table({"n": pa.array(range(5)), "same": lists, "ragged": lists.take(np.arange(5))})
+    pq.write_table(table, tmp_path / "part.parquet")
+    with make_batch_reader(tmp_path, ragged_fields=["ragged"]) as reader:
+        batches = TorchConverter(runtime_of(reader).pipeline.output, "tensors", 2)(Block.from_table(table))
+    assert [comparable(batch["ragged"]) for batch in batches] == [[[1, 2], [3, 4]], [[5], [6]], [[7, 8, 9]]]
+    tensors = [(batch["n"], batch["same"], batch["ragged"][-1]) for batch in batches]
+    sizes = [[tensor.untyped_storage().nbytes() // 8 for tensor in each] for each in tensors]
+    assert sizes == [[2, 4, 4], [2, 2, 2], [1, 3, 3]]
+    for tensor in tensors[-1]:
+        tensor.zero_()
+    assert table.to_pylist()[-1] == {"n": 0, "same": [0, 0, 0], "ragged": [0, 0, 0]}
+
+
+def test_a_change_to_one_ragged_row_leaves_the_gradient_of_another(tmp_path):
+    with DataLoader(
+        make_reader(write(tmp_path, pa.array([[2.0], [3.0]])), ragged_fields=["a b"]), 2
+    ) as loader:
+        first, second = next(iter(loader))["a b"]
+    weight = torch.ones(1, requires_grad=True)
+    loss = (weight * first).sum()
+    second.zero_()
+    loss.backward()
+    assert weight.grad.tolist() == [2.0]
+
+
+@pytest.mark.parametrize("values", [["a"], [[1, 2]], [["a"]], [{"x": 1, "y": [0.5, None]}]])
+def test_python_calls_do_not_grow_with_the_rows(tmp_path, values):
+    ragged = ["a b"] if isinstance(values[0], list) else []
+    with make_batch_reader(write(tmp_path, pa.array(values)), ragged_fields=ragged) as reader:
+        convert = TorchConverter(runtime_of(reader).pipeline.output, "tensors", 1000)
+    block, calls = Block({"a b": pa.array(values * 1000)}, 1000), []
+    sys.setprofile(lambda frame, event, argument: calls.append(event))
+    try:
+        (batch,) = convert(block)
+    finally:
+        sys.setprofile(None)
+    assert len(by_row(batch["a b"])) == 1000
+    assert len(calls) < 1000
+
+
+def test_a_change_inside_a_nested_row_does_not_reach_the_next_epoch(tmp_path):
+    with InMemBatchedDataLoader(make_reader(write(tmp_path, pa.array([[{"x": [1]}]]))), 1) as loader:
+        for _ in range(2):
+            (batch,) = loader
+            assert comparable(batch) == {"a b": [[{"x": [1]}]]}
+            batch["a b"][0][0].pop("x").zero_()
+
+
+def test_the_collectors_threshold_is_left_as_the_program_set_it():
+    usual = gc.get_threshold()
+    try:
+        with fewer_collections():
+            with fewer_collections():
+                pass
+            assert gc.get_threshold()[0] > 100_000
+        assert gc.get_threshold() == usual
+        for chosen in (0, 123):
+            with fewer_collections():
+                gc.set_threshold(chosen)
+            with fewer_collections():
+                pass
+            assert gc.get_threshold() == (chosen, *usual[1:])
+    finally:
+        gc.set_threshold(*usual)
+
+
+def windows_converter(tmp_path, kind, *, reader_pads, **options):
+    """A converter of an NGram's windows with the steps 0 to 2, and a block of three windows."""
+    table = pa.table({"t": [0], "ok": [True], "ids": [[1]], "tags": [[1]]})
+    pq.write_table(table, tmp_path / "part.parquet")
+    ngram = NGram({0: ["ok", "ids"], 2: ["tags"]}, 1, "t")
+    with make_reader(tmp_path, ngram, ragged_fields=["tags"]) as reader:
+        output = runtime_of(reader).pipeline.output
+    lists = pa.array([[1], [2, 3], []])
+    columns = {"0/ok": pa.array([True, False, True]), "0/ids": lists, "2/tags": lists}
+    if reader_pads:
+        flags = {f"{step}/is_padding": np.array([False, False, True]) for step in range(3)}
+        fields = (*output.fields, *(UnischemaField(name, np.bool_, ()) for name in flags))
+        output, columns = replace(output, fields=fields, padding_field="is_padding"), columns | flags
+    return TorchConverter(output, kind, 2, **options), Block(columns, 3)
+
+
+@pytest.mark.parametrize("reader_pads", [False, True])
+@pytest.mark.parametrize("keeps_bools", [False, True])
+def test_windows_are_padded_and_flagged_in_each_step(tmp_path, reader_pads, keeps_bools):
+    options = {"keeps_bools": keeps_bools, "pad_value": {"ids": -1}, "adds_flag": True}
+    convert, block = windows_converter(tmp_path, "tensors", reader_pads=reader_pads, **options)
+    first, last = convert(block)
+    flag = {"is_padding": [False, False]}
+    assert comparable(first) == {
+        0: {"ok": [True, False], "ids": [[1, -1], [2, 3]], **flag},
+        1: flag,
+        2: {"tags": [[1], [2, 3]], **flag},
+    }
+    assert first[0]["ok"].dtype == (torch.bool if keeps_bools else torch.uint8)
+    flags = [step["is_padding"] for step in last.values()]
+    assert [(each.dtype, each.tolist()) for each in flags] == [(torch.bool, [reader_pads])] * 3
+
+
+def test_windows_are_collated_and_pinned(tmp_path):
+    class Rows(list):
+        def pin_memory(self):
+            return "pinned", [row[2]["tags"].tolist() for row in self], self[0][1]
+
+    options = {"collate_fn": Rows, "pins": True, "adds_flag": True}
+    convert, block = windows_converter(tmp_path, "rows", reader_pads=False, **options)
+    flag = {"is_padding": False}
+    assert convert(block) == [("pinned", [[1], [2, 3]], flag), ("pinned", [[]], flag)]
