@@ -166,7 +166,7 @@ def _check_locations(url: Any, weights: Any, rows_per_epoch: Any, table_version:
         isinstance(table_version, Mapping) and set(table_version) <= set(url)
     ):
         raise ValueError(
-            f"For several locations, table_version must be a dict with some of the names {list(url)}, but got "
+            f"For several locations, table_version must be a dict by the names {list(url)}, but got "
             f"{table_version!r:.200}."
         )
 
