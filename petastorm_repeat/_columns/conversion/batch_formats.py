@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from petastorm_repeat._columns.blocks.block import Block, CellError, Column, object_column
+from petastorm_repeat._columns.blocks.block import Block, CellError, Column, contiguous, object_column
 from petastorm_repeat._columns.conversion.batches import to_batch
 from petastorm_repeat._columns.conversion.cells import writable
 from petastorm_repeat._columns.conversion.conform import from_cells
@@ -55,6 +55,8 @@ def from_table(table: pa.Table, fields: Sequence[UnischemaField], stored: Mappin
             change = f"from {stored[field.name]} to {column.type}"
             problem = f"the transform changed its type {change}. Declare that in edit_fields."
             raise CellError(field.name, None, problem)
+        else:  # Tensors are made over it, but the function may have kept it, or returned it twice.
+            column = pa.concat_arrays(getattr(column, "chunks", None) or [contiguous(column)])
         columns[field.name] = column
     return Block(columns, table.num_rows)
 

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from petastorm_repeat import make_batch_reader, make_reader, write_dataset
+from petastorm_repeat import TransformSpec, make_batch_reader, make_reader, write_dataset
 from petastorm_repeat._adapters.torch.converter import TorchConverter
 from petastorm_repeat._adapters.torch.garbage import fewer_collections
 from petastorm_repeat._columns import Block
@@ -152,6 +152,14 @@ def test_tensors_are_made_over_the_blocks_memory_with_a_storage_for_each_batch(t
     for tensor in tensors[-1]:
         tensor.zero_()
     assert table.to_pylist()[-1] == {"n": 0, "same": [0, 0, 0], "ragged": [0, 0, 0]}
+
+
+def test_a_column_that_a_transform_keeps_is_not_changed_through_a_tensor(tmp_path):
+    kept = pa.array([7, 8])
+    spec = TransformSpec(lambda table: pa.table({"a b": kept[: len(table)]}), batch_format="arrow")
+    with DataLoader(make_batch_reader(write(tmp_path, pa.array([1, 2])), transform_spec=spec), 2) as loader:
+        assert next(iter(loader))["a b"].neg_().tolist() == [-7, -8]
+    assert kept.to_pylist() == [7, 8]
 
 
 def test_a_change_to_one_ragged_row_leaves_the_gradient_of_another(tmp_path):
