@@ -33,16 +33,16 @@ class Work(NamedTuple):
 
 
 class Timing:
-    """One step on some rows. What is timed inside it goes to the same meter, and is not counted twice."""
+    """One step on some rows. What is timed inside it is not counted twice."""
 
     def __init__(self, step: Step | None, meter: Meter | None = None):
-        """With no step it is a wait, which counts for nothing. With no meter it needs an outer timing."""
+        """With no step it is a wait, which counts for nothing. With no meter it takes the outer timing's."""
         self.step, self.meter = step, meter
         self._rows = self._bytes = 0
 
     def __enter__(self) -> Timing:
         self._outer: Timing | None = getattr(_running, "timing", None)
-        if self._outer is not None and self._outer.step is not None:
+        if self.meter is None and self._outer is not None:
             self.meter = self._outer.meter
         self.inner_seconds = self.inner_cpu = 0.0
         self._start, self._cpu_start, _running.timing = time.perf_counter(), time.thread_time(), self

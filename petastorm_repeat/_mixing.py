@@ -91,7 +91,7 @@ def open_mixture(
 
 
 def _operators(pipeline: Pipeline) -> tuple[Any, ...]:
-    return (*pipeline.before_mixing, *pipeline.after_mixing)
+    return (*pipeline.before_shuffle, *pipeline.after_shuffle)
 
 
 def _counted(name: str, runtime: Runtime) -> Pipeline:
@@ -103,7 +103,7 @@ def _counted(name: str, runtime: Runtime) -> Pipeline:
         "has no batch_size; pass one, since weights count rows": pipeline.keeps_source_batches,
         "has a loaded state; load the mixture's state into the mixture": runtime.clock.loaded is not None,
         "has an unknown length; pass on_bad_row='pad'": not all(
-            operator.may_be_counted for operator in pipeline.before_mixing
+            operator.may_be_counted for operator in pipeline.before_shuffle
         ),
     }
     for problem in filter(unfit.get, unfit):
@@ -143,7 +143,7 @@ def _output(outputs: Sequence[Output]) -> Output:
     }
     return replace(
         first,
-        mixed_fields={field.name: field._replace(codec=None) for field in first.fields},
+        shuffled_fields={field.name: field._replace(codec=None) for field in first.fields},
         arrow_types=types,
         ragged_fields=tuple(dict.fromkeys(name for each in outputs for name in each.ragged_fields)),
     )

@@ -80,12 +80,12 @@ def open_parquet(selection: Selection, options: ReaderOptions, cache: CacheBase)
         _output(fields, comes_last, arrow_schema, options),
         Order(units, options.shuffle, options.shard),
         options.num_epochs,
-        before_mixing=() if comes_last else (operator,),
+        before_shuffle=() if comes_last else (operator,),
         samples=samples,
         operators=(DropShortBatch(drops),) if drops else (),
         batch=Batch(options.batch_size) if options.batched else None,
-        after_mixing=(operator,) if comes_last else (),
-        is_counted=options.shard.needs_lengths or samples is not None,
+        after_shuffle=(operator,) if comes_last else (),
+        holds_length=options.shard.needs_lengths or samples is not None,
         memory_limit=options.memory_limit,
     )
     pipeline, options = _ordered(pipeline, options)
@@ -109,19 +109,19 @@ def counted_pipeline(runtime: Runtime) -> Pipeline:
     """With its selected rows or its windows counted, and its transform held to their number."""
     pipeline = runtime.pipeline
     assert isinstance(pipeline.source, ParquetSource)
-    source, samples, operators = pipeline.source.counted(), pipeline.samples, pipeline.before_mixing
+    source, samples, operators = pipeline.source.counted(), pipeline.samples, pipeline.before_shuffle
     if operators and isinstance(form := operators[0], FormNGrams):
         samples, operators = Windows(source, form.rows, runtime.pool), (form.rows,)
     order = replace(pipeline.order, units=(samples or source).units)
     return replace(
-        pipeline, source=source, samples=samples, before_mixing=operators, order=order, is_counted=True
+        pipeline, source=source, samples=samples, before_shuffle=operators, order=order, holds_length=True
     )
 
 
 def with_larger_windows(pipeline: Pipeline) -> Pipeline:
     """For a consumer whose order does not depend on where windows end, unless a transform sees that."""
     order = pipeline.order
-    if pipeline.before_mixing or order.mixture is not None:
+    if pipeline.before_shuffle or order.mixture is not None:
         return pipeline
     if order.streams == 1 and not order.shuffle.joins_groups:  # Whole row groups can be read side by side.
         return replace(pipeline, order=replace(order, rounds=int(order.units.piece_rows.max(initial=1))))
@@ -185,7 +185,7 @@ def _sampled(
 def _ordered(pipeline: Pipeline, options: ReaderOptions) -> tuple[Pipeline, ReaderOptions]:
     """Sizes that are given in bytes become rows. Both sizes are part of a seed's order."""
     is_finished = (
-        pipeline.before_mixing
+        pipeline.before_shuffle
         and not options.batched
         and (options.shard.virtual or options.transforms_batches)
     )
@@ -220,7 +220,7 @@ def _row_operator(fields: Fields, options: ReaderOptions) -> Decode:
 def _output(
     fields: Fields, shuffles_stored_rows: bool, arrow_schema: pa.Schema, options: ReaderOptions
 ) -> Output:
-    mixed = fields.selected if shuffles_stored_rows else [f._replace(codec=None) for f in fields.delivered]
+    shuffled = fields.selected if shuffles_stored_rows else [f._replace(codec=None) for f in fields.delivered]
     edited = {field[0] for field in getattr(options.transform_spec, "edit_fields", ())}
     edited.update(options.decode_images)
     types = {column.name: column.type for column in arrow_schema if column.name not in edited}
@@ -228,9 +228,9 @@ def _output(
         names = {field.name: field.name.partition("/")[2] for field in fields.delivered}
         types = {name: types[plain] for name, plain in names.items() if plain in types}
     padding = PADDING_FIELD if options.has_padding else None
-    mixed_fields = {field.name: field for field in mixed}
+    shuffled_fields = {field.name: field for field in shuffled}
     ragged = tuple(name for name in options.ragged_fields if name in fields.schema.fields)
-    return Output(fields.schema, fields.ngram, fields.delivered, mixed_fields, types, ragged, padding)
+    return Output(fields.schema, fields.ngram, fields.delivered, shuffled_fields, types, ragged, padding)
 
 
 def _threads(options: ReaderOptions, is_local: bool) -> int:

@@ -618,7 +618,7 @@ class _Epoch:
     def __iter__(self) -> Iterator[Any]:
         runtime, pipeline = self._runtime, self._runtime.pipeline
         start = runtime.clock.at_epoch(self._epoch, 1)
-        yield from Cursor(runtime, pipeline, reader_converter(pipeline), start, is_counted=False)
+        yield from Cursor(runtime, pipeline, reader_converter(pipeline), start, uses_clock=False)
 
 
 def _opened(location: Location, arguments: Mapping[str, Any], *, batched: bool) -> Reader:

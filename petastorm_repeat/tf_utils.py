@@ -180,7 +180,7 @@ def tf_tensors(reader: AnyReader, shuffling_queue_capacity: int = 0, min_after_d
 
     Args:
         reader: One of our readers, or one of Petastorm's own.
-        shuffling_queue_capacity: How many rows are mixed at once, inside each epoch. No queue runner
+        shuffling_queue_capacity: How many rows are shuffled at once, inside each epoch. No queue runner
             is needed.
         min_after_dequeue: At most the capacity. The buffer is kept full, which satisfies any minimum.
 

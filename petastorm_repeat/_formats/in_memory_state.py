@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from petastorm_repeat._checks import integer
-from petastorm_repeat._columns import Block, is_numeric, to_cells, to_dense
+from petastorm_repeat._columns import Block, is_numeric, to_cells, to_numbers
 from petastorm_repeat._formats.numbers import check_seal, portable, sealed
 from petastorm_repeat._formats.reader_state import damage_explained
 from petastorm_repeat._schema.unischema import UnischemaField
@@ -67,7 +67,7 @@ def _checksum(block: Block, fields: Iterable[UnischemaField]) -> int:
     for field in fields if block.num_rows else ():
         column = block.columns[field.name]
         if is_numeric(field) and not field.shape:
-            checksum = zlib.crc32(to_dense(column, field).tobytes(), checksum)
+            checksum = zlib.crc32(to_numbers(column, field).tobytes(), checksum)
             continue
         for cell in to_cells(column, field):
             if isinstance(cell, str | bytes) or (isinstance(cell, np.ndarray) and not cell.dtype.hasobject):

@@ -44,7 +44,7 @@ class _Finished(NamedTuple):
 class Cursor:
     """One iteration of a pipeline. It holds nothing that cannot be made again from its state.
 
-    With no `start` it is a whole iteration, numbered when it is first read. One that is not `is_counted`
+    With no `start` it is a whole iteration, numbered when it is first read. One that is not `uses_clock`
     needs a start, and leaves the clock alone. It is a peek until it is asked for more than `peek_rows`.
     With `reads_on`, it begins to read the next epoch once it has read its own. Threads may share it.
     """
@@ -56,13 +56,13 @@ class Cursor:
         convert: Converter,
         start: State | None = None,
         *,
-        is_counted: bool = True,
+        uses_clock: bool = True,
         counts_peek: bool = True,
         peek_rows: int = 1,
         reads_on: bool = False,
     ):
         self._runtime, self.pipeline, self._convert = runtime, pipeline, convert
-        self._start, self._is_counted, self._peek_rows = start, is_counted, peek_rows
+        self._start, self._uses_clock, self._peek_rows = start, uses_clock, peek_rows
         # Workers that share one order must agree on the epoch, whichever of them has peeked.
         self._counts_peek = counts_peek and not pipeline.order.shard.virtual
         self._reads_on = reads_on
@@ -78,7 +78,7 @@ class Cursor:
 
     def __reduce__(self) -> tuple[Any, ...]:
         start = self._start if self._history is None else replace(self.rest(), has_ended=False)
-        return partial(Cursor, is_counted=self._is_counted), (
+        return partial(Cursor, uses_clock=self._uses_clock), (
             self._runtime,
             self.pipeline,
             self._convert,
@@ -154,7 +154,7 @@ class Cursor:
     def begin(self) -> History:
         """Take its epoch numbers, if it has not yet."""
         if self._history is None:
-            if self._is_counted and self._loop is None:
+            if self._uses_clock and self._loop is None:
                 self._loop = self._runtime.clock.begin(
                     self.pipeline.passes,
                     self._start,
@@ -163,7 +163,7 @@ class Cursor:
                 )
             start = self._start if self._loop is None else self._loop.start
             assert start is not None
-            self._history = self._runtime.begin(self, start, is_counted=self._is_counted)
+            self._history = self._runtime.begin(self, start, uses_clock=self._uses_clock)
         return self._history
 
     def abandon(self) -> None:
@@ -230,7 +230,7 @@ class Cursor:
                 "A reader that can only be read in sequence cannot go back to where this iterator stood, "
                 "after a checkpoint, an interrupt or newer iterations. Use petastorm_repeat's own reader."
             )
-        gauge = Gauge(pipeline.after_mixing, getattr(self._convert, "max_rows", BlockOperator.max_rows))
+        gauge = Gauge(pipeline.after_shuffle, getattr(self._convert, "max_rows", BlockOperator.max_rows))
         finish = partial(_finish, pipeline, pool, gauge, self._convert)
         chunks = read_chunks(
             history, pool, gauge, self._peek_rows, self._runtime.supply_for(pipeline, history.handed_over)
@@ -263,6 +263,6 @@ def _finish(pipeline: Pipeline, pool: Pool, gauge: Gauge, convert: Converter, ch
         return _Finished((), chunk.state)
     with Timing("shuffle", pool.meter):
         rows = chunk.block.moved(alone=getattr(convert, "writes_in_place", False)).joined()
-    block = apply_each(pipeline.after_mixing, rows, Ingredient(pipeline, pool), pool.meter)
+    block = apply_each(pipeline.after_shuffle, rows, Ingredient(pipeline, pool), pool.meter)
     with pipeline.source.locating_errors(rows), Timing("convert", pool.meter) as timing:
         return _Finished(convert(timing.made(block)), chunk.state, gauge.record(block))

@@ -59,7 +59,7 @@ class Loader:
                     part.stop - part.start,
                 )
             parts.append(Once(work))
-            is_guess = bool(of.pipeline.before_mixing)
+            is_guess = bool(of.pipeline.before_shuffle)
             yield _job(parts[-1], int(rows * of.pipeline.bytes_per_row), is_guess=is_guess)
         if window.permutation is None or not of.pipeline.counts_are_known:
             return Loaded(window, parts, window.permutation)
@@ -74,7 +74,7 @@ class Loader:
             reads = self._groups.read(pipeline.source, stream, wanted.spans, wanted.later_units)
             load = partial(_load, of, self._meter, lambda: wanted.gather([read() for read in reads]))
             return partial(_built, wanted.build, load, samples.step, self._meter)
-        if any(operator.needs_whole_units for operator in pipeline.before_mixing):
+        if any(operator.needs_whole_units for operator in pipeline.before_shuffle):
             whole = Span(span.unit, 0, int(pipeline.source.units.rows[span.unit]), order=span.order)
             load = partial(_load, of, self._meter, partial(pipeline.source.read, whole))
             return lambda: _share_of(as_block(load()), span, whole)
@@ -122,10 +122,10 @@ def _load(of: Ingredient, meter: Meter, read: Callable[[], Rows]) -> Rows:
     pipeline = of.pipeline
     with Timing("read", meter) as timing:
         stored = timing.made(read())
-    if isinstance(stored, Oversized) and not pipeline.before_mixing and not pipeline.keeps_source_batches:
+    if isinstance(stored, Oversized) and not pipeline.before_shuffle and not pipeline.keeps_source_batches:
         return stored
-    block = apply_each(pipeline.before_mixing, as_block(stored), of, meter)  # The user wants it whole.
-    if pipeline.is_counted and block.num_rows != stored.num_rows:
+    block = apply_each(pipeline.before_shuffle, as_block(stored), of, meter)  # The user wants it whole.
+    if pipeline.holds_length and block.num_rows != stored.num_rows:
         raise ValueError(
             "In make_parquet_loader, in a mixture, with virtual_shards, with series, or with a "
             "shard_remainder of 'drop' or 'pad', a transform must keep the number of rows, but it made "
@@ -158,4 +158,4 @@ def _finished(
 ) -> Block:
     with Timing("mix", meter) as timing:
         block = Block.concat([rows().slice(start, stop) for rows, start, stop in cuts])
-        return timing.made(mixture.in_one_form(apply_each(of.pipeline.after_mixing, block, of, meter), of))
+        return timing.made(mixture.in_one_form(apply_each(of.pipeline.after_shuffle, block, of, meter), of))

@@ -34,7 +34,7 @@ class Output:
     schema: Unischema
     ngram: Any
     fields: tuple[UnischemaField, ...]  # the columns of a finished block
-    mixed_fields: Mapping[str, UnischemaField]  # those that the operators of a pass see
+    shuffled_fields: Mapping[str, UnischemaField]  # those that the operators of a pass see
     arrow_types: Mapping[str, pa.DataType] = field(default_factory=dict)
     ragged_fields: tuple[str, ...] = ()
     padding_field: str | None = None
@@ -73,14 +73,14 @@ class Pipeline:
     output: Output
     order: Order
     passes: int | None
-    before_mixing: tuple[BlockOperator, ...] = ()  # on each span, as it is stored
+    before_shuffle: tuple[BlockOperator, ...] = ()  # on each span, as it is stored
     samples: Samples | None = None  # made of those rows. The order then counts them, as its rows.
     operators: tuple[PassOperator, ...] = ()
     worker_slice: Part | None = None  # Cut from the finished order, for consumers that agree on it.
     batch: Batch | None = None  # None: elements are rows.
-    after_mixing: tuple[BlockOperator, ...] = ()  # on each chunk; they keep the length
+    after_shuffle: tuple[BlockOperator, ...] = ()  # on each chunk; they keep the length
     why_not_resumable: str | None = None  # A later step that keeps a count of rows from naming a place.
-    is_counted: bool = False  # Its rows were counted beforehand, so its operators must keep their number.
+    holds_length: bool = False  # Its rows were counted beforehand, so its operators must keep their number.
     memory_limit: int = DEFAULT_MEMORY_LIMIT
 
     def adding(self, operator: PassOperator) -> Pipeline:
@@ -103,12 +103,12 @@ class Pipeline:
 
     @property
     def counts_are_known(self) -> bool:
-        keeps_length = self.is_counted or all(operator.keeps_length for operator in self.before_mixing)
+        keeps_length = self.holds_length or all(operator.keeps_length for operator in self.before_shuffle)
         return self.source.counts_are_live and keeps_length
 
     @property
     def bad_rows(self) -> list[BadRow]:
-        operators = (*self.before_mixing, *self.after_mixing)
+        operators = (*self.before_shuffle, *self.after_shuffle)
         return self.source.bad_rows + [row for operator in operators for row in operator.bad_rows]
 
     @property

@@ -50,7 +50,7 @@ class Runtime:
         # The latest iteration, and the last one before it that was more than a peek.
         self._latest: History | None = None
         self._earlier: History | None = None
-        self._is_latest_counted = True
+        self._latest_uses_clock = True
         self._next_epoch: Supply | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -59,7 +59,7 @@ class Runtime:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _cursors=weakref.WeakSet())
 
-    def begin(self, cursor: Reading, state: State, *, is_counted: bool) -> History:
+    def begin(self, cursor: Reading, state: State, *, uses_clock: bool) -> History:
         """A cursor calls this when it is first read."""
         pipeline = cursor.pipeline
         if state.remaining and state.parts != pipeline.parts[: len(state.parts)]:
@@ -70,9 +70,9 @@ class Runtime:
             )
         history = History(pipeline, state)
         self._cursors.add(cursor)
-        if self._latest is not None and not (self._latest.is_peek and is_counted):
+        if self._latest is not None and not (self._latest.is_peek and uses_clock):
             self._earlier = self._latest
-        self._latest, self._is_latest_counted = history, is_counted
+        self._latest, self._latest_uses_clock = history, uses_clock
         return history
 
     def read_on(self, pipeline: Pipeline, state: State) -> None:
@@ -102,7 +102,7 @@ class Runtime:
             return latest.rest_after(consumed)
         if consumed > latest.handed_over.rows:
             return earlier.rest_after(consumed)
-        if not earlier.is_over and (latest.is_peek or latest.is_over or not self._is_latest_counted):
+        if not earlier.is_over and (latest.is_peek or latest.is_over or not self._latest_uses_clock):
             raise ValueError(
                 f"state_dict(consumed={consumed}) could count the rows of either of two iterations: the "
                 "latest, and an earlier one that has not ended. Call reader.reset() when you abandon a loop, "

@@ -36,7 +36,7 @@ pipelines = st.builds(
     passes=st.integers(1, 3),
     shuffle=st.builds(Shuffle, st.booleans(), st.booleans(), st.integers(1, 2), st.sampled_from([0, 8])),
     shard=st.sampled_from([Shard(), Shard(1, 3), Shard(0, 2, each_epoch=True)]),
-    before_mixing=st.sampled_from([(), (DropThirds(),)]),
+    before_shuffle=st.sampled_from([(), (DropThirds(),)]),
     operators=st.lists(shuffles | st.builds(DropShortBatch, st.integers(2, 5)), max_size=3).map(tuple),
     batch=st.sampled_from([None, Batch(), Batch(7), Batch(6, spans_passes=True)]),
 )
@@ -48,7 +48,7 @@ def test_a_length_is_right_and_is_known_unless_rows_are_chosen_as_they_are_read(
     pipeline = replace(pipeline, batch=None) if pipeline.keeps_source_batches else pipeline
     cursor = cursor_of(pipeline)
     length, elements = pipeline.length(cursor.state), list(cursor)
-    assert length == (None if pipeline.before_mixing else len(elements))
+    assert length == (None if pipeline.before_shuffle else len(elements))
 
 
 @settings(max_examples=60)
@@ -102,7 +102,7 @@ def test_a_late_start_reads_only_its_own_windows():
 def test_an_endless_pipeline_with_no_rows_ends(pool):
     empty, filtered = (
         pipeline_of(Numbers([0]), None),
-        pipeline_of(Numbers([1]), None, before_mixing=(DropThirds(),)),
+        pipeline_of(Numbers([1]), None, before_shuffle=(DropThirds(),)),
     )
     assert [each.length(State(0, 0, 0, None)) for each in (empty, filtered)] == [0, ENDLESS]
     assert list(cursor_of(empty, pool=pool)) == list(cursor_of(filtered, pool=pool)) == []

@@ -63,7 +63,7 @@ class EvaluationLoader(DataLoaderStateMixin):
             self._pipeline,
             _Parts(self._part, self._step_rows, self._inputs),
             self._start,
-            is_counted=False,
+            uses_clock=False,
         )
         self.begin()
         self.remainder = 0

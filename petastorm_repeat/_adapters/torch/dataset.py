@@ -50,7 +50,7 @@ class ReaderDataset(IterableDataset):
         reader: A reader from `make_reader` or `make_batch_reader`.
         batch_size: None makes each element a row's dict. A number makes it a dict of tensors of that many
             rows, which is much faster; the DataLoader's own `batch_size` must then be None.
-        shuffling_queue_capacity: How many rows are mixed at once in each worker.
+        shuffling_queue_capacity: How many rows are shuffled at once in each worker.
 
     Raises:
         TypeError: `reader` is another kind of reader.

@@ -87,5 +87,5 @@ class DatasetLoop:
             saved = own.parts[-1] if own is not None and own.parts else None
             pipeline = replace(pipeline, worker_slice=saved or Part(number, count, self._size))
         convert = TorchConverter(pipeline.output, "rows" if self._gives_rows else "tensors", self._size)
-        self._begun = Cursor(self._runtime, pipeline, convert, loop.start, is_counted=False), loop
+        self._begun = Cursor(self._runtime, pipeline, convert, loop.start, uses_clock=False), loop
         return self._begun

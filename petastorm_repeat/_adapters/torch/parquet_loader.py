@@ -221,7 +221,7 @@ class ParquetLoader(LoopingLoader):
         if options.drop_last:
             pipeline = pipeline.adding(DropShortBatch(size))
         if options.bucket_by is not None:
-            field = bucket_field(options.bucket_by, pipeline.output.mixed_fields)
+            field = bucket_field(options.bucket_by, pipeline.output.shuffled_fields)
             pipeline = pipeline.adding(BucketInRuns(field, size, options.shuffle))
         if options.drop_last and not pipeline.length(runtime.clock.upcoming(1)):
             raise ValueError(

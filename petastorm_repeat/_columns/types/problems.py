@@ -12,7 +12,7 @@ from petastorm_repeat.errors import DataReadError
 _REFUSAL, _CAUTION = b"petastorm_repeat.refusal", b"petastorm_repeat.caution"
 
 
-def with_remarks(field: pa.Field, refusal: str | None = None, caution: str | None = None) -> pa.Field:
+def with_problems(field: pa.Field, refusal: str | None = None, caution: str | None = None) -> pa.Field:
     """The field with this refusal and this caution, in place of any that it had."""
     old = field.metadata or {}
     new = {key: value for key, value in old.items() if key not in (_REFUSAL, _CAUTION)}

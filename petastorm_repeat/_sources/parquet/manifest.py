@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from petastorm_repeat._columns.types.problems import check_readable, with_refusal, with_remarks
+from petastorm_repeat._columns.types.problems import check_readable, with_problems, with_refusal
 from petastorm_repeat._sources.base import GroupSize, Pace, TooLarge
 from petastorm_repeat._sources.layouts.listing import Listing
 from petastorm_repeat._sources.layouts.sidecar import check_counts
@@ -267,7 +267,7 @@ class Manifest:
                     "Leave them out with schema_fields."
                 )
             check_readable(self.arrow_schema, columns)
-            fields = [with_remarks(self.arrow_schema.field(name)) for name in columns]
+            fields = [with_problems(self.arrow_schema.field(name)) for name in columns]
             schema = pa.schema(fields, self.arrow_schema.metadata)
             self._projections[key] = Projection.of(
                 key[0], schema, self._partition_names, self.listing.int96_unit

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from petastorm_repeat._columns.types.extensions import ShapeError, as_meant
-from petastorm_repeat._columns.types.problems import with_remarks
+from petastorm_repeat._columns.types.problems import with_problems
 from petastorm_repeat._sources.parquet.footer import Derived, Layout
 from petastorm_repeat._sources.parquet.groups import UnfitValueError
 
@@ -59,7 +59,7 @@ def unify(files: Sequence[Described]) -> pa.Schema:
             field, conflict = _merged(_with_values(files, name) or [Holder("", pa.field(name, pa.null()))])
             field = field.with_nullable(True)
         field = field if len(held) == len(first_of) else field.with_nullable(True)
-        fields.append(with_remarks(field, refusals.get(name, conflict), cautions.get(name)))
+        fields.append(with_problems(field, refusals.get(name, conflict), cautions.get(name)))
     notes = (layout.schema.metadata or {} for layout in first_of)
     return pa.schema(
         fields, next(({_SPARK_KEY: each[_SPARK_KEY]} for each in notes if _SPARK_KEY in each), None)

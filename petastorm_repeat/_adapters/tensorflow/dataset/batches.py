@@ -86,7 +86,7 @@ def _bucketed(rows: Chain, batching: Batching) -> Chain:
     if name is None:
         return rows
     bucket = Bucket(
-        bucket_field(name, rows.pipeline.output.mixed_fields),
+        bucket_field(name, rows.pipeline.output.shuffled_fields),
         batching.size,
         batching.batches_per_sort or BATCHES_PER_SORT,
         batching.shuffle,

@@ -24,7 +24,7 @@ def shuffle_operator(chain: Chain, size: int, seed: int | None, reshuffle: bool)
 
 
 def shuffle(chain: Chain, operator: SlidingShuffle) -> Chain | None:
-    # A map treats rows one by one, so mixing them before it gives the same result.
+    # A map treats rows one by one, so shuffling them before it gives the same result.
     if chain.pipeline.batch is not None or not chain.has_only("map", "prefetch"):
         return None
     return replace(chain, pipeline=chain.pipeline.adding(operator))

@@ -1,6 +1,6 @@
 """Shuffles elements that run on through epochs, as batches do, and keeps every row in its epoch.
 
-An element that spans two epochs stays where it is. The others are mixed in windows that end with each epoch.
+An element that spans two epochs stays where it is. The others are shuffled in windows that end with each epoch.
 """
 
 from __future__ import annotations
@@ -43,7 +43,7 @@ def shuffled(
         number = window % _NUMBERS
         return tf.clip_by_value(spacing.inside_epoch_of(number)[1] - number, 1, size)
 
-    def mixed(window: tf.Tensor, marked: tf.data.Dataset) -> tf.data.Dataset:
+    def shuffled(window: tf.Tensor, marked: tf.data.Dataset) -> tf.data.Dataset:
         # Dataset.shuffle holds a resource, which cannot be checkpointed inside a function.
         attributes = {"buffer_size": length_of(window), "seed": window, "seed2": 1}
         return private_api.apply_raw_op(tf.raw_ops.ShuffleDataset, marked, marked, **attributes)
@@ -53,7 +53,7 @@ def shuffled(
     marks = draw.flat_map(as_written(lambda n: tf.data.Dataset.range(n * _NUMBERS, tf.int64.max)))
     result = (
         tf.data.Dataset.zip((marks, dataset))
-        .group_by_window(as_written(window_of), as_written(mixed), window_size_func=as_written(length_of))
+        .group_by_window(as_written(window_of), as_written(shuffled), window_size_func=as_written(length_of))
         .map(as_written(lambda _, element: element))
         .shuffle(1)  # It moves nothing. By it ResumeEpoch knows an order that the reader cannot make again.
     )
