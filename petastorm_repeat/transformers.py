@@ -167,7 +167,9 @@ class Trainer(transformers.Trainer):
                     f"{type(collator).__name__}, would not be used. Leave one of them out."
                 )
         self._set_signature_columns_if_needed()
-        columns = self._signature_columns if self.args.remove_unused_columns else None
+        # A window's fields are no arguments of the model until its collate_fn has made them so.
+        removes = self.args.remove_unused_columns and loader.reader.ngram is None
+        columns = self._signature_columns if removes else None
         return partial(Inputs, loader, collate_fn=collate_fn, columns=columns)
 
     def _for_evaluation(self, loader: ParquetLoader) -> EvaluationLoader:

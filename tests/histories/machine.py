@@ -278,6 +278,10 @@ class Histories(RuleBasedStateMachine):
         self.sources = [self.consumer.on(reader) for reader in self.readers]
 
     def _keep(self, states, rest, has_ended=False):
+        # Full batches are promised, so a rest that begins inside one is cut anew, and is no slice.
+        size = self.setup.options["batch_size"] if self.setup.drops_batches else 1
+        if any(rows % size for lengths in rest.lengths for rows in lengths):
+            return False
         self.checkpoints.append(Checkpoint(states, rest, self.consumer, has_ended))
         return True
 

@@ -9,18 +9,38 @@ from collections import Counter
 from dataclasses import dataclass
 from itertools import islice
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from petastorm_repeat import make_reader, mix
 from petastorm_repeat.pytorch import DataLoader, make_parquet_loader
-from tests.histories.setups import PADDING, read_rows, rows_of
+from tests.histories.setups import PADDING, PAIRS, read_rows, rows_of
 from tests.support.resuming import through_json
 
 STORED_ROWS, STEP_ROWS = 47, 12
 RARE = 5  # The ids below this are a mixture's second source.
+SOURCES = {"rare": range(RARE), "common": range(RARE, STORED_ROWS)}
 rank_counts = st.integers(1, 4)
+
+
+class Data(dict):
+    """Locations by source, and by whether they have the two more rows that as many pairs need."""
+
+    __hash__ = object.__hash__
+
+    def __init__(self, folder):
+        def written(name, ids):
+            table = pa.table({"id": ids, "parity": [number % 2 for number in ids]})
+            pq.write_table(table, path := folder / f"{name}-{len(ids)}.parquet", row_group_size=9)
+            return str(path)
+
+        for name, ids in {**SOURCES, "all": range(STORED_ROWS + 2)}.items():
+            self.update(
+                {(name, more): written(name, range(ids[0], ids.stop + 2 * more)) for more in (False, True)}
+            )
 
 
 @dataclass(frozen=True)
@@ -30,20 +50,27 @@ class Job:
     remainder: str
     virtual_shards: int
     seed: int
+    has_series: bool
+    pool: str
 
     def open(self, url, rank=0, count=1, remainder=None):
         remainder, size = remainder or self.remainder, STEP_ROWS // count
         options = {"cur_shard": rank, "shard_count": count, "virtual_shards": self.virtual_shards}
-        options |= {"schema_fields": ["id"], "seed": self.seed, "shuffle_buffer_size": 30}
-        options |= {"reader_pool_type": "dummy", "shard_remainder": remainder}
+        options |= {
+            "schema_fields": PAIRS if self.has_series else ["id"],
+            "seed": self.seed,
+            "shuffle_buffer_size": 30,
+        }
+        options |= {"reader_pool_type": self.pool, "shard_remainder": remainder}
+        sources, weights = {name: url[name, self.has_series] for name in SOURCES}, {"common": 2, "rare": 1}
         if self.kind == "mixture":
-            sides = {"common": ">=", "rare": "<"}
-            readers = {
-                name: make_reader(url, filters=[("id", sides[name], RARE)], **options) for name in sides
-            }
-            mixture = mix(readers, {"common": 2, "rare": 1}, rows_per_epoch=self.rows)
+            readers = {name: make_reader(each, **options) for name, each in sources.items()}
+            mixture = mix(readers, weights, rows_per_epoch=self.rows)
             return make_parquet_loader(mixture, size, drop_last=remainder == "drop")
-        options["filters"] = [("id", "<", self.rows)]
+        if self.kind == "dict":
+            options |= {"weights": weights, "rows_per_epoch": self.rows}
+            return make_parquet_loader(sources, size, drop_last=remainder == "drop", **options)
+        url, options["filters"] = url["all", False], [("id", "<", self.rows + 2 * self.has_series)]
         if self.kind == "DataLoader":
             return DataLoader(make_reader(url, **options), size)
         return make_parquet_loader(url, size, drop_last=remainder == "drop", **options)
@@ -54,10 +81,10 @@ def order_of(job, url, epoch):
     with job.open(url, remainder="keep") as loader:
         loader.sampler.set_epoch(epoch)
         order = read_rows(loader)
-    if job.kind == "mixture":
+    if job.kind in ("mixture", "dict"):
         assert len(order) == job.rows and abs(sum(row < RARE for row in order) - job.rows / 3) < 1
         so_far = Counter(order + [row for earlier in range(epoch) for row in order_of(job, url, earlier)])
-        for source in (range(RARE), range(RARE, STORED_ROWS)):
+        for source in SOURCES.values():
             assert max(so_far[row] for row in source) - min(so_far[row] for row in source) <= 1
     else:
         assert sorted(order) == list(range(job.rows))
@@ -81,11 +108,13 @@ def dealt(job, order, first, count):
 
 jobs = st.builds(
     Job,
-    st.sampled_from(["one call", "mixture", "DataLoader"]),
+    st.sampled_from(["one call", "mixture", "dict", "DataLoader"]),
     st.sampled_from([12, 13, 14, 25, 27, 38, 47]),
     st.sampled_from(["keep", "pad", "drop"]),
     st.sampled_from([12, 24]),
     st.integers(0, 1),
+    st.booleans(),
+    st.sampled_from(["dummy", "dummy", "thread"]),
 ).filter(lambda job: (job.kind, job.remainder) != ("DataLoader", "keep"))
 
 

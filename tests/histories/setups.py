@@ -165,7 +165,7 @@ def setups(draw, keeps_all=False):
         "random": not is_batched,
         "skip": remainder == "keep" and not has_transform,
         "pad": not has_transform,
-        "series": not is_batched and remainder != "pad",
+        "series": not is_batched,
     }
     feature = draw(st.sampled_from([None, None, *filter(fitting.get, fitting)]))
     stored_rows = draw(st.sampled_from([47] * 7 + [3]))

@@ -12,11 +12,11 @@ from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import run_state_machine_as_test
 
-from petastorm_repeat import make_petastorm_dataset, make_reader
+from petastorm_repeat import make_batch_reader, make_petastorm_dataset, make_reader
 from petastorm_repeat.pytorch import DataLoader
 from tests.histories.machine import Histories, paces, worker_counts
 from tests.histories.model import cut, load
-from tests.histories.ranks import RankHistories
+from tests.histories.ranks import Data, RankHistories
 from tests.histories.setups import COLUMNS, GROUP_SIZES, READER, Consumer, read_rows, setups, tf_datasets
 from tests.support.datasets import write_ids
 
@@ -43,8 +43,9 @@ def test_any_history_of_workers_delivers_what_the_list_model_does(urls):
     run_histories(lambda: Histories(urls), 60, 20)
 
 
-def test_any_history_of_ranks_delivers_one_order(urls):
-    run_histories(lambda: RankHistories(urls[47]), 60, 10)
+def test_any_history_of_ranks_delivers_one_order(tmp_path):
+    data = Data(tmp_path)
+    run_histories(lambda: RankHistories(data), 80, 10)
 
 
 @settings(max_examples=12)
@@ -102,6 +103,15 @@ def test_a_count_of_rows_is_refused_where_it_gives_no_place(urls, chain):
         taken = read_rows(islice(elements, 3))
         with pytest.raises(ValueError, match="consumed"):
             reader.state_dict(consumed=len(taken))
+
+
+def test_the_rest_of_a_batch_that_must_be_full_is_cut_anew(urls):
+    with make_batch_reader(
+        urls[47], ["id"], batch_size=5, drop_final_batch=True, shuffle_row_groups=False
+    ) as reader:
+        assert read_rows(reader) == list(range(45))
+        reader.load_state_dict(reader.state_dict(consumed=3))
+        assert [batch.id.tolist() for batch in reader] == [list(range(n, n + 5)) for n in range(3, 43, 5)]
 
 
 def test_a_shuffling_loaders_state_is_refused_at_another_capacity(urls):

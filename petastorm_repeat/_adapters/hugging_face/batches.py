@@ -31,6 +31,8 @@ class Inputs:
         convert = converter_for(pipeline, loader.options, collate_fn)
         self._convert = convert if columns is None else convert.only({*columns, PADDING_FIELD})
         self._size, self._flag = loader.batch_size, pipeline.output.padding_field
+        if self._flag is not None and (ngram := pipeline.output.ngram) is not None:
+            self._flag = f"{min(ngram.fields)}/{self._flag}"
         self.max_rows, self.writes_in_place = convert.max_rows, convert.writes_in_place
 
     def __call__(self, block: Block) -> list[Arguments]:

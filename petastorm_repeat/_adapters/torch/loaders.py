@@ -97,7 +97,7 @@ class DataLoader(_StreamingLoader):
         batch_size: The rows in each batch.
         collate_fn: Makes a batch of a list of row dicts, in the loop's own thread. The default is much
             faster than a function of your own, since it works on whole columns.
-        shuffling_queue_capacity: How many rows are shuffled at once, inside one epoch and by the reader's seed.
+        shuffling_queue_capacity: How many rows are shuffled at once, in one epoch, by the reader's seed.
 
     Raises:
         TypeError: `reader` is not a reader.
@@ -129,7 +129,7 @@ class BatchedDataLoader(_StreamingLoader):
         batch_size: The rows in each batch.
         transform_fn: Gets each column of a batch as a NumPy array, in the loop's own thread. None makes
             tensors.
-        shuffling_queue_capacity: How many rows are shuffled at once, inside one epoch and by the reader's seed.
+        shuffling_queue_capacity: How many rows are shuffled at once, in one epoch, by the reader's seed.
 
     Raises:
         TypeError: `reader` is not a reader.

@@ -12,7 +12,7 @@ import pyarrow as pa
 from petastorm_repeat._sources.parquet import load_manifest
 from petastorm_repeat._sources.tables import is_table_object, open_dataset
 from petastorm_repeat._validation.expected.assignment import Assignment, Request
-from petastorm_repeat._validation.expected.bad_rows import BadKeys
+from petastorm_repeat._validation.expected.bad_rows import BadKeys, BadWindows
 from petastorm_repeat._validation.expected.stored_keys import StoredKeys
 from petastorm_repeat._validation.judging.mixture import check_keys_differ
 from petastorm_repeat._validation.log import ExpectedKeys, MixtureSources, Run
@@ -60,7 +60,7 @@ def _of_collection(expected: Any, request: Request) -> Assignment:
 
 def _of_reader(reader: Any, request: Request) -> Assignment:
     options = _options_of(reader)
-    may_drop_rows = bool(options.transform_spec and options.transform_spec.func and options.batched)
+    may_drop_rows = options.transforms_batches
     is_selective = options.predicate is not None or options.has_filters or options.ngram is not None
     # Such shards are dealt before rows are chosen, so they are even only if all is known beforehand.
     is_uncounted = (
@@ -109,12 +109,11 @@ def _selected(reader: Any, request: Request) -> Assignment:
             f"The key must be stored as it is delivered, but the reader's TransformSpec makes {edited}. "
             "Open the reader with row_id_field='row' and pass key='row', or pass the expected keys."
         )
-    found = StoredKeys(reader.dataset.manifest, request, reader).read()
-    return (
-        found
-        if options.on_bad_row == "raise"
-        else replace(found, bad_keys=(BadKeys(reader, options, request.key),))
-    )
+    stored = StoredKeys(reader.dataset.manifest, request, reader)
+    if options.on_bad_row == "raise":
+        return stored.read()
+    bad_keys = BadWindows(reader, stored) if reader.ngram else BadKeys(reader, options, request.key)
+    return replace(stored.read(), bad_keys=(bad_keys,))
 
 
 def _own_part(found: Assignment, options: Any, may_drop_rows: bool) -> Assignment:

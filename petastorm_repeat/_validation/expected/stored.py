@@ -160,6 +160,11 @@ class StoredRows:
     def __contains__(self, name: object) -> bool:
         return name in self._whole or name in self._file.names
 
+    @property
+    def places(self) -> np.ndarray:
+        """Where the rows stand in their file."""
+        return self._kept + sum(map(self._file.rows_in, range(self._group)))
+
     def keep(self, rows: np.ndarray) -> None:
         """Narrow to these rows, given as a mask or as positions."""
         self._kept = self._kept[rows]

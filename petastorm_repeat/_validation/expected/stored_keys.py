@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from operator import itemgetter
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from petastorm_repeat._schema.stored import ROWGROUPS_INDEX_KEY, load_indexes
@@ -36,7 +37,10 @@ class StoredKeys:
             self._filters.check(reader.dataset.manifest.arrow_schema)
         self._row_id = options and options.row_id_field
         # For windows that may span row groups: each group's place, and what decides on its windows.
-        may_span = self._ngram and (self._ngram.span_row_groups is not False or self._ngram.group_by)
+        self._places: dict[int, np.ndarray] | None = {} if options and options.on_bad_row == "pad" else None
+        may_span = self._ngram and (
+            self._ngram.span_row_groups is not False or self._ngram.group_by or self._places is not None
+        )
         self._series: list[tuple[Any, ...]] | None = [] if may_span else None
         self._groups: set[int] | None = None
         self._firsts: dict[
@@ -80,6 +84,16 @@ class StoredKeys:
         dataset = hashlib.sha256(b"".join(sorted(marks))).hexdigest()[:32]
         whole = ExpectedKeys(kept, dataset, share=self._request.share)
         return Assignment(whole, rows=sum(counts), skips_padding=PADDING not in names)
+
+    def windows_with(self, bad_rows: Sequence[Any]) -> pa.Table:
+        """After `read`, the keys of the windows that hold one of these rows."""
+        assert self._series is not None and self._places is not None
+        groups = sorted(self._series, key=itemgetter(0))
+        is_bad = [
+            np.isin(self._places[n], [bad.row for bad in bad_rows if bad.file == path])
+            for n, path, *_ in groups
+        ]
+        return user_code.series_keys(self._ngram, self._key_steps(), groups, np.concatenate(is_bad))
 
     def _check_key(self, names: list[str]) -> None:
         listing = self._listing
@@ -134,6 +148,8 @@ class StoredKeys:
                         map(rows.stored, self._key_steps()),
                     )
                     self._series.append((number, file.file.path, series, times, keys.key_table(list(parts))))
+                    if self._places is not None:
+                        self._places[number] = rows.places
                 elif self._request.includes(number):
                     table = self._keys(rows)
                     counts.append(table.num_rows)

@@ -121,13 +121,24 @@ def function_keys(key: Key, rows: StoredRows) -> pa.Table:
     ) from (failures[-1] if failures else None)
 
 
-def series_keys(ngram: Any, key_steps: Mapping[str, int], groups: Sequence[tuple[Any, ...]]) -> pa.Table:
-    """The keys of an NGram's windows. A group is its number and file, and its rows' series, times, keys."""
+def series_keys(
+    ngram: Any,
+    key_steps: Mapping[str, int],
+    groups: Sequence[tuple[Any, ...]],
+    touching: np.ndarray | None = None,
+) -> pa.Table:
+    """The keys of an NGram's windows. A group is its number and file, and its rows' series, times, keys.
+
+    `touching` is a mask of rows, and keeps only the windows that have one of them.
+    """
     windows = _windows(ngram, groups, ngram.span_row_groups)
     numbers = np.repeat([group[0] for group in groups], [len(group[3]) for group in groups])
     if ngram.span_row_groups is None and all(numbers[each[0]] == numbers[each[-1]] for each in windows):
         windows = _windows(ngram, groups, False)
-    places = np.array(sorted(windows), np.int64).reshape(-1, ngram.length)[:, list(key_steps.values())]
+    places = np.array(sorted(windows), np.int64).reshape(-1, ngram.length)
+    places = (places if touching is None else places[touching[places].any(axis=1)])[
+        :, list(key_steps.values())
+    ]
     stored = keys.join([group[-1] for group in groups])
     return keys.key_table([column.take(at) for column, at in zip(stored.columns, places.T, strict=False)])
 

@@ -1,6 +1,6 @@
 """Shuffles elements that run on through epochs, as batches do, and keeps every row in its epoch.
 
-An element that spans two epochs stays where it is. The others are shuffled in windows that end with each epoch.
+An element that spans two epochs stays where it is. Others are shuffled in windows that end with an epoch.
 """
 
 from __future__ import annotations
