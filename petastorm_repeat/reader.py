@@ -51,7 +51,7 @@ from petastorm_repeat._schema.images import MAX_IMAGE_PIXELS
 from petastorm_repeat._schema.transform import TransformSpec
 from petastorm_repeat._schema.unischema import Unischema, UnischemaField
 from petastorm_repeat._sources.cache.base import CacheBase, NullCache
-from petastorm_repeat._sources.parquet import Listing
+from petastorm_repeat._sources.layouts.listing import Listing
 from petastorm_repeat._sources.parquet.selection import select_groups
 from petastorm_repeat._sources.parquet.selectors import RowGroupSelectorBase
 from petastorm_repeat._sources.tables import StorageOptions, TableObject, TableVersion, open_dataset

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from petastorm_repeat._schema.unischema import UnischemaField, row_class, select_fields
-from petastorm_repeat._sources.parquet import Manifest, load_manifest
+from petastorm_repeat._sources.parquet.manifest import Manifest, load_manifest
 from petastorm_repeat._sources.stores.urls import Location
 from petastorm_repeat._sources.tables import TableObject, open_dataset
 from petastorm_repeat._writing.groups import decoded_rows, distribute, schema_of

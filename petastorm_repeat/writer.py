@@ -12,8 +12,7 @@ from petastorm_repeat._schema.row_coding import encode_row
 from petastorm_repeat._schema.storage import arrow_type_of
 from petastorm_repeat._schema.stored import ROW_GROUPS_PER_FILE_KEY, UNISCHEMA_KEY, dump_schema
 from petastorm_repeat._schema.unischema import Unischema
-from petastorm_repeat._sources.parquet import resolve
-from petastorm_repeat._sources.stores.urls import Filesystem, Location
+from petastorm_repeat._sources.stores.urls import Filesystem, Location, resolve
 from petastorm_repeat._writing.destination import Destination
 from petastorm_repeat._writing.files import naming, write_file
 from petastorm_repeat._writing.part_files import PartFiles, row_group_bytes

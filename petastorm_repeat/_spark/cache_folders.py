@@ -8,8 +8,7 @@ import re
 import uuid
 from collections.abc import Callable
 
-from petastorm_repeat._sources.parquet import resolve
-from petastorm_repeat._sources.stores.urls import parse_url
+from petastorm_repeat._sources.stores.urls import parse_url, resolve
 from petastorm_repeat._writing.files import delete_if_present
 
 PARENT_URL_SETTING = "petastorm.spark.converter.parentCacheDirUrl"

@@ -3,7 +3,7 @@
 from typing import Any
 
 from petastorm_repeat._schema.storage import spark_type_of
-from petastorm_repeat._sources.parquet import Listing
+from petastorm_repeat._sources.layouts.listing import Listing
 from petastorm_repeat._sources.stores.urls import file_url, parse_url, resolve
 
 

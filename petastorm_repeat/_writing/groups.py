@@ -13,7 +13,7 @@ from petastorm_repeat._columns import CellError, decode_column, infer_field, nor
 from petastorm_repeat._schema.indexers import RowGroupIndexerBase
 from petastorm_repeat._schema.stored import ROWGROUPS_INDEX_KEY, dump_indexes, load_indexes
 from petastorm_repeat._schema.unischema import Unischema, UnischemaField
-from petastorm_repeat._sources.parquet import Manifest
+from petastorm_repeat._sources.parquet.manifest import Manifest
 from petastorm_repeat._writing.sidecar import folder_of, has_current_indexes, record_files
 from petastorm_repeat.errors import PetastormMetadataError
 

@@ -21,8 +21,10 @@ from petastorm_repeat._schema.stored import (
 )
 from petastorm_repeat._schema.unischema import Unischema
 from petastorm_repeat._sources.layouts.discovery import discover, relative_to
-from petastorm_repeat._sources.parquet import Listing, Manifest, list_dataset, load_manifest, resolve
+from petastorm_repeat._sources.layouts.listing import Listing, list_dataset
+from petastorm_repeat._sources.parquet.manifest import Manifest, load_manifest
 from petastorm_repeat._sources.stores.access import Store
+from petastorm_repeat._sources.stores.urls import resolve
 from petastorm_repeat._writing.files import replace_file
 from petastorm_repeat.errors import PetastormMetadataError, PetastormMetadataGenerationError
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from petastorm_repeat._petastorm.parquet_dataset import ParquetDataset, Piece
 from petastorm_repeat._schema.stored import ROW_GROUPS_PER_FILE_KEY, UNISCHEMA_KEY, dump_schema
 from petastorm_repeat._schema.unischema import Unischema
-from petastorm_repeat._sources.parquet import list_dataset
+from petastorm_repeat._sources.layouts.listing import list_dataset
 from petastorm_repeat._sources.stores.urls import Filesystem, Location
 from petastorm_repeat._spark.settings import parquet_settings
 from petastorm_repeat._writing.groups import schema_of

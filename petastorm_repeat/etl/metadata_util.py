@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from petastorm_repeat._petastorm.parquet_dataset import ParquetDataset
 from petastorm_repeat._schema.stored import ROWGROUPS_INDEX_KEY
-from petastorm_repeat._sources.parquet import list_dataset
+from petastorm_repeat._sources.layouts.listing import list_dataset
 from petastorm_repeat._spark.command_line import HDFS_DRIVER_HELP, errors_as_messages
 from petastorm_repeat.etl.dataset_metadata import infer_or_load_unischema
 from petastorm_repeat.etl.rowgroup_indexing import get_row_group_indexes

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 from petastorm_repeat._petastorm.parquet_dataset import ParquetDataset
 from petastorm_repeat._schema.indexers import RowGroupIndexerBase
 from petastorm_repeat._schema.stored import ROWGROUPS_INDEX_KEY, load_indexes
-from petastorm_repeat._sources.parquet import list_dataset, load_manifest
+from petastorm_repeat._sources.layouts.listing import list_dataset
+from petastorm_repeat._sources.parquet.manifest import load_manifest
 from petastorm_repeat._sources.stores.urls import Location
 from petastorm_repeat._writing.groups import build_indexes
 

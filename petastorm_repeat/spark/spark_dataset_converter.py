@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from petastorm_repeat._checks import one_of, optional_whole_number, whole_number
-from petastorm_repeat._sources.parquet import load_manifest
+from petastorm_repeat._sources.parquet.manifest import load_manifest
 from petastorm_repeat._sources.stores.urls import file_url, parse_url
 from petastorm_repeat._sources.tables import Snapshot, TableObject, is_table_object, open_dataset
 from petastorm_repeat._spark import cache_folders

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 from petastorm_repeat._checks import optional_whole_number
 from petastorm_repeat._petastorm.parquet_dataset import ParquetDataset
 from petastorm_repeat._schema.unischema import Unischema
-from petastorm_repeat._sources.parquet import list_dataset, resolve
-from petastorm_repeat._sources.stores.urls import Location, parse_url
+from petastorm_repeat._sources.layouts.listing import list_dataset
+from petastorm_repeat._sources.stores.urls import Location, parse_url, resolve
 from petastorm_repeat._spark.command_line import HDFS_DRIVER_HELP, errors_as_messages
 from petastorm_repeat._spark.frames import column, read_stored, spark_url
 from petastorm_repeat._writing.destination import Destination

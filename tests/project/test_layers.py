@@ -61,8 +61,15 @@ def cycle_in(package):
         ".".join(path.relative_to(package.parent).with_suffix("").parts).removesuffix(".__init__"): path
         for path in sorted(package.rglob("*.py"))
     }
+
+    def needed(module, name):
+        """The module that holds the name, and the packages that Python must import to reach it."""
+        parts = (name if name in paths else name.rpartition(".")[0]).split(".")
+        above = {".".join(parts[:depth]) for depth in range(1, len(parts))}
+        return {".".join(parts), *(each for each in above if not f"{module}.".startswith(f"{each}."))}
+
     imported = {
-        module: sorted({name if name in paths else name.rpartition(".")[0] for name in imported_names(path)})
+        module: sorted({each for name in imported_names(path) for each in needed(module, name)})
         for module, path in paths.items()
     }
     try:

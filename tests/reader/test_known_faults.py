@@ -16,7 +16,7 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 from petastorm_repeat import TransformSpec, make_batch_reader, make_reader, write_dataset
-from petastorm_repeat._sources.parquet import Manifest
+from petastorm_repeat._sources.parquet.manifest import Manifest
 from petastorm_repeat.codecs import NdarrayCodec
 from petastorm_repeat.errors import PetastormMetadataError
 from petastorm_repeat.etl.dataset_metadata import get_schema_from_dataset_url

@@ -10,7 +10,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from petastorm_repeat import TransformSpec, make_batch_reader, make_reader
-from petastorm_repeat._sources.parquet import Manifest, groups, source
+from petastorm_repeat._sources.parquet import groups, source
+from petastorm_repeat._sources.parquet.manifest import Manifest
 from petastorm_repeat.predicates import in_lambda
 from tests.support.datasets import ids_of, write_ids
 

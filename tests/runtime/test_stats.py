@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from petastorm_repeat import TransformSpec, make_batch_reader, make_reader, mix
-from petastorm_repeat._sources.parquet import Manifest
+from petastorm_repeat._sources.parquet.manifest import Manifest
 from petastorm_repeat.cli import main
 from petastorm_repeat.ngram import NGram
 from tests.support.datasets import ids_of, write_ids

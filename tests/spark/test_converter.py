@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from petastorm_repeat import make_batch_reader, make_reader
-from petastorm_repeat._sources.parquet import resolve
+from petastorm_repeat._sources.stores.urls import resolve
 from petastorm_repeat._spark import cache_folders, opening
 from petastorm_repeat._spark.settings import parquet_settings
 from petastorm_repeat.spark import SparkDatasetConverter, make_spark_converter

@@ -1,6 +1,6 @@
 import pytest
 
-from petastorm_repeat._sources.parquet import Manifest
+from petastorm_repeat._sources.parquet.manifest import Manifest
 
 
 @pytest.fixture

@@ -5,7 +5,8 @@ import pyarrow.parquet as pq
 
 from petastorm_repeat._petastorm.parquet_dataset import ParquetDataset
 from petastorm_repeat._schema.stored import UNISCHEMA_KEY, dump_schema
-from petastorm_repeat._sources.parquet import list_dataset, load_manifest
+from petastorm_repeat._sources.layouts.listing import list_dataset
+from petastorm_repeat._sources.parquet.manifest import load_manifest
 
 
 def write(path, columns, **options):

@@ -16,9 +16,9 @@ from pyiceberg.io.pyarrow import PyArrowFileIO
 from pyiceberg.table import StaticTable
 
 from petastorm_repeat import make_reader
-from petastorm_repeat._sources.parquet import resolve
 from petastorm_repeat._sources.stores.access import _UNWRITTEN
 from petastorm_repeat._sources.stores.s3 import s3_settings
+from petastorm_repeat._sources.stores.urls import resolve
 from petastorm_repeat._sources.tables.delta_stores import our_options
 from tests.support import delta
 from tests.support.iceberg import delete_positions, new_table

@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from petastorm_repeat import EpochValidator, cli
-from petastorm_repeat._sources.parquet import Manifest
+from petastorm_repeat._sources.parquet.manifest import Manifest
 from petastorm_repeat.cli import main
 from tests.support.datasets import write_ids
 

@@ -199,7 +199,7 @@ def test_a_readers_own_drop_final_batch_is_allowed(url):
 
 
 def test_a_mistake_of_the_reader_is_caught(url, monkeypatch):
-    from petastorm_repeat._sources.parquet import Manifest
+    from petastorm_repeat._sources.parquet.manifest import Manifest
 
     read = Manifest.read
 

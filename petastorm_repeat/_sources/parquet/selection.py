@@ -14,10 +14,11 @@ from petastorm_repeat._operators.predicates import PredicateBase, partition_verd
 from petastorm_repeat._options import ReaderOptions
 from petastorm_repeat._schema.stored import ROWGROUPS_INDEX_KEY, load_indexes
 from petastorm_repeat._schema.unischema import UnischemaField
-from petastorm_repeat._sources.parquet import DataFile, Filters, Listing, Manifest, load_manifest
-from petastorm_repeat._sources.parquet.filters import ruled_out_by_predicate
-from petastorm_repeat._sources.parquet.manifest import stored_columns_of
+from petastorm_repeat._sources.layouts.listing import Listing
+from petastorm_repeat._sources.parquet.filters import Filters, ruled_out_by_predicate
+from petastorm_repeat._sources.parquet.manifest import Manifest, load_manifest, stored_columns_of
 from petastorm_repeat._sources.parquet.selectors import RowGroupSelectorBase
+from petastorm_repeat._sources.stores.file_bytes import DataFile
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,12 +13,12 @@ from typing import Any
 
 import pyarrow.fs as pafs
 
+from petastorm_repeat._sources.layouts.listing import Listing
 from petastorm_repeat._sources.layouts.table_formats import (
     HOW_TO_READ,
     above_partitions,
     iceberg_metadata_beside,
 )
-from petastorm_repeat._sources.parquet import Listing
 from petastorm_repeat._sources.stores.access import Store
 from petastorm_repeat._sources.stores.file_bytes import in_words
 from petastorm_repeat._sources.stores.fsspec_stores import is_hidden_folder, relative_to

@@ -14,10 +14,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from petastorm_repeat._sources.parquet import Manifest, load_manifest
 from petastorm_repeat._sources.parquet.footer import Footer, Layout, Layouts, read_footer
 from petastorm_repeat._sources.parquet.groups import Projection
-from petastorm_repeat._sources.parquet.manifest import for_each_footer
+from petastorm_repeat._sources.parquet.manifest import Manifest, for_each_footer, load_manifest
 from petastorm_repeat._sources.stores.access import Store
 from petastorm_repeat._sources.stores.file_bytes import ResizedError
 from petastorm_repeat._sources.tables.columns import FIELD_ID

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pyarrow.compute as pc
 
-from petastorm_repeat._sources.parquet import Filters
+from petastorm_repeat._sources.parquet.filters import Filters
 from petastorm_repeat._sources.stores.retries import in_parallel
 from petastorm_repeat._sources.tables.manifest import TableManifest
 from petastorm_repeat._sources.tables.snapshot import NONE_DELETED, Snapshot, TableFile

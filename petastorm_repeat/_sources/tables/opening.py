@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeAlias
 
 from petastorm_repeat._checks import optional_whole_number
 from petastorm_repeat._sources.layouts.hugging_face import HubPart
-from petastorm_repeat._sources.parquet import Listing, list_dataset
+from petastorm_repeat._sources.layouts.listing import Listing, list_dataset
 from petastorm_repeat._sources.stores.access import Store
 from petastorm_repeat._sources.stores.urls import StorageOptions, renewal, resolve_all
 from petastorm_repeat._sources.tables import manifest  # noqa: F401  It teaches load_manifest about snapshots.

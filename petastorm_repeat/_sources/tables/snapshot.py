@@ -10,10 +10,11 @@ from typing import Any, ClassVar
 import numpy as np
 import pyarrow as pa
 
-from petastorm_repeat._sources.parquet import DataFile, Listing
+from petastorm_repeat._sources.layouts.listing import Listing
 from petastorm_repeat._sources.parquet.old_calendar import allowing_for_old_calendar
 from petastorm_repeat._sources.parquet.statistics import Bounds
 from petastorm_repeat._sources.stores.access import Store
+from petastorm_repeat._sources.stores.file_bytes import DataFile
 from petastorm_repeat._sources.tables.columns import Column
 
 NONE_DELETED = np.zeros(0, np.int64)

@@ -9,7 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from petastorm_repeat._sources.parquet import load_manifest
+from petastorm_repeat._sources.parquet.manifest import load_manifest
 from petastorm_repeat._sources.tables import is_table_object, open_dataset
 from petastorm_repeat._validation.expected.assignment import Assignment, Request
 from petastorm_repeat._validation.expected.bad_rows import BadKeys, BadWindows
@@ -112,7 +112,9 @@ def _selected(reader: Any, request: Request) -> Assignment:
     stored = StoredKeys(reader.dataset.manifest, request, reader)
     if options.on_bad_row == "raise":
         return stored.read()
-    bad_keys = BadWindows(reader, stored) if reader.ngram else BadKeys(reader, options, request.key)
+    bad_keys = (
+        BadWindows(reader, stored.windows_with) if reader.ngram else BadKeys(reader, options, request.key)
+    )
     return replace(stored.read(), bad_keys=(bad_keys,))
 
 

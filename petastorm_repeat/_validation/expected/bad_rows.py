@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,19 +11,18 @@ import pyarrow as pa
 from petastorm_repeat._validation import keys
 from petastorm_repeat._validation.expected import user_code
 from petastorm_repeat._validation.expected.stored import StoredRows, TableBatch
-from petastorm_repeat._validation.expected.stored_keys import StoredKeys
 from petastorm_repeat._validation.fields import Key
 
 
 class BadWindows:
     """A window is padding if any of its rows is bad."""
 
-    def __init__(self, reader: Any, stored: StoredKeys):
-        self._reader, self._stored, self._count, self._found = reader, stored, 0, list[pa.Table]()
+    def __init__(self, reader: Any, keys_of: Callable[[list[Any]], pa.Table]):
+        self._reader, self._keys_of, self._count, self._found = reader, keys_of, 0, list[pa.Table]()
 
     def __call__(self) -> list[pa.Table]:
         if len(bad_rows := self._reader.bad_rows) != self._count:
-            self._count, self._found = len(bad_rows), [self._stored.windows_with(bad_rows)]
+            self._count, self._found = len(bad_rows), [self._keys_of(bad_rows)]
         return self._found
 
 

@@ -15,11 +15,12 @@ import pyarrow.parquet as pq
 from petastorm_repeat import _columns
 from petastorm_repeat._columns.types.extensions import as_meant, needs_reading
 from petastorm_repeat._schema.unischema import UnischemaField
-from petastorm_repeat._sources.parquet import DataFile, Listing
+from petastorm_repeat._sources.layouts.listing import Listing
 from petastorm_repeat._sources.parquet.chunks import check_chunks
 from petastorm_repeat._sources.parquet.encryption import is_signed, without_encryption
 from petastorm_repeat._sources.parquet.old_calendar import old_calendar, rebased
 from petastorm_repeat._sources.parquet.writers import range_index
+from petastorm_repeat._sources.stores.file_bytes import DataFile
 from petastorm_repeat.errors import DataReadError
 
 T = TypeVar("T")

@@ -12,7 +12,8 @@ import numpy as np
 import pyarrow as pa
 
 from petastorm_repeat._schema.stored import ROWGROUPS_INDEX_KEY, load_indexes
-from petastorm_repeat._sources.parquet import Filters, Manifest
+from petastorm_repeat._sources.parquet.filters import Filters
+from petastorm_repeat._sources.parquet.manifest import Manifest
 from petastorm_repeat._sources.tables import Snapshot
 from petastorm_repeat._validation import keys
 from petastorm_repeat._validation.expected import user_code

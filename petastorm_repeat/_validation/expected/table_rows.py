@@ -7,7 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from petastorm_repeat._sources.parquet import load_manifest
+from petastorm_repeat._sources.parquet.manifest import load_manifest
 from petastorm_repeat._sources.tables import open_dataset
 
 

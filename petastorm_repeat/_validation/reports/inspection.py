@@ -11,8 +11,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from petastorm_repeat._sources.parquet import Listing, Manifest, load_manifest
+from petastorm_repeat._sources.layouts.listing import Listing
 from petastorm_repeat._sources.parquet.chunks import chunk_statistics
+from petastorm_repeat._sources.parquet.manifest import Manifest, load_manifest
 from petastorm_repeat._sources.tables import Snapshot
 from petastorm_repeat._validation.expected.stored import OpenFile, for_each_file
 

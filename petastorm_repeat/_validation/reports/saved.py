@@ -24,8 +24,8 @@ import pyarrow.fs as pafs
 import pyarrow.parquet as pq
 
 from petastorm_repeat._checks import one_of, optional_whole_number, whole_number
-from petastorm_repeat._sources.parquet import resolve
 from petastorm_repeat._sources.parquet.chunks import check_chunks, chunk_statistics
+from petastorm_repeat._sources.stores.urls import resolve
 from petastorm_repeat._validation import keys
 from petastorm_repeat._validation.digest import Digest
 from petastorm_repeat._validation.log import (

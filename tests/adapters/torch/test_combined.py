@@ -10,11 +10,12 @@ import pyarrow.compute as pc
 import pytest
 import torch
 
-from petastorm_repeat import EpochValidator, Reader, TransformSpec, make_parquet_dataset, make_reader, mix
-from petastorm_repeat._sources.parquet import Manifest
+from petastorm_repeat import EpochValidator, TransformSpec, make_parquet_dataset, make_reader, mix
+from petastorm_repeat._sources.parquet.manifest import Manifest
 from petastorm_repeat.cache import CacheBase
 from petastorm_repeat.ngram import NGram
 from petastorm_repeat.pytorch import DataLoader, make_parquet_loader
+from petastorm_repeat.reader import Reader
 from tests.support.datasets import ids_of, write_ids
 
 SIZES = [17, 3, 29, 11]

@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from petastorm_repeat._sources.parquet import Filters
 from petastorm_repeat._sources.parquet.chunks import check_chunks, chunk_statistics
+from petastorm_repeat._sources.parquet.filters import Filters
 from petastorm_repeat.errors import DataReadError
 from tests.support.stores import manifest_of, write
 

@@ -12,8 +12,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from petastorm_repeat import make_reader
-from petastorm_repeat._sources.parquet import list_dataset, resolve
+from petastorm_repeat._sources.layouts.listing import list_dataset
 from petastorm_repeat._sources.stores import retries
+from petastorm_repeat._sources.stores.urls import resolve
 from petastorm_repeat._spark.opening import wait_for_files
 from petastorm_repeat.errors import DataReadError
 from petastorm_repeat.spark import make_spark_converter

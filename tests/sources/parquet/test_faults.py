@@ -7,8 +7,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from petastorm_repeat._sources.parquet import Filters, list_dataset, load_manifest
+from petastorm_repeat._sources.layouts.listing import list_dataset
+from petastorm_repeat._sources.parquet.filters import Filters
 from petastorm_repeat._sources.parquet.footer import CHECKS_PAGES
+from petastorm_repeat._sources.parquet.manifest import load_manifest
 from petastorm_repeat.errors import DataReadError
 from tests.support.stores import manifest_of, table_of, write
 

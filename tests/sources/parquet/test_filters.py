@@ -13,7 +13,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from petastorm_repeat._sources.parquet import Filters, list_dataset, load_manifest
+from petastorm_repeat._sources.layouts.listing import list_dataset
+from petastorm_repeat._sources.parquet.filters import Filters
+from petastorm_repeat._sources.parquet.manifest import load_manifest
 from tests.support.stores import manifest_of, write
 
 pytestmark = pytest.mark.both

@@ -16,9 +16,9 @@ from fsspec.implementations.dirfs import DirFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
 from petastorm_repeat import fs_utils, make_batch_reader
-from petastorm_repeat._sources.parquet import resolve
 from petastorm_repeat._sources.stores import retries, urls
 from petastorm_repeat._sources.stores import s3 as s3_module
+from petastorm_repeat._sources.stores.urls import resolve
 from petastorm_repeat.errors import DataReadError
 from tests.support.datasets import ids_of, write_ids
 from tests.support.faulty_disk import LikeHdfs

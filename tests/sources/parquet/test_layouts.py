@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from petastorm_repeat import make_batch_reader, make_reader
-from petastorm_repeat._sources.parquet import list_dataset
+from petastorm_repeat._sources.layouts.listing import list_dataset
 from petastorm_repeat._validation.reports.inspection import describe_dataset
 from petastorm_repeat.errors import DataReadError
 from petastorm_repeat.predicates import in_lambda, in_set

@@ -14,7 +14,7 @@ import pytest
 from petastorm_repeat._schema.stored import ROW_GROUPS_PER_FILE_KEY, UNISCHEMA_KEY
 from petastorm_repeat._schema.unischema import Unischema, UnischemaField
 from petastorm_repeat._sources.layouts import sidecar
-from petastorm_repeat._sources.parquet import list_dataset
+from petastorm_repeat._sources.layouts.listing import list_dataset
 from petastorm_repeat.errors import DataReadError, PetastormMetadataError
 from tests.support.stores import ids_in, manifest_of, table_of, write, write_sidecar
 

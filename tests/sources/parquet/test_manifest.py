@@ -14,7 +14,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from petastorm_repeat._petastorm.parquet_dataset import ParquetDataset
-from petastorm_repeat._sources.parquet import list_dataset, load_manifest
+from petastorm_repeat._sources.layouts.listing import list_dataset
+from petastorm_repeat._sources.parquet.manifest import load_manifest
 from petastorm_repeat._sources.stores.file_bytes import merge_ranges
 from petastorm_repeat._sources.stores.retries import in_parallel_if_waiting
 from petastorm_repeat.errors import DataReadError

@@ -21,8 +21,10 @@ import pytest
 
 from petastorm_repeat import make_reader
 from petastorm_repeat._petastorm.parquet_dataset import ParquetDataset
-from petastorm_repeat._sources.parquet import list_dataset, load_manifest, resolve
+from petastorm_repeat._sources.layouts.listing import list_dataset
+from petastorm_repeat._sources.parquet.manifest import load_manifest
 from petastorm_repeat._sources.stores import retries
+from petastorm_repeat._sources.stores.urls import resolve
 from petastorm_repeat.errors import DataReadError
 from tests.support.datasets import assert_exact_epochs, ids_of, write_ids
 from tests.support.needs import missing

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from petastorm_repeat import make_batch_reader, write_dataset
-from petastorm_repeat._sources.parquet import list_dataset
+from petastorm_repeat._sources.layouts.listing import list_dataset
 from petastorm_repeat._sources.stores.access import Store
 from petastorm_repeat.errors import DataReadError
 from petastorm_repeat.unischema import Unischema, UnischemaField
