@@ -23,7 +23,9 @@ _WORKER_LOOPS_REMEMBERED = 32
 Key = tuple[int, int]
 
 
-class Loop(NamedTuple):
+class Turn(NamedTuple):
+    """What the clock has given to one loop."""
+
     start: State
     generation: int
     parts: tuple[Part, ...] = ()  # of a dataset's shard, which has its own share of a loaded state
@@ -51,7 +53,7 @@ class _Count:
     def past(self, state: State) -> _Count:
         return replace(self, next=replace(self.next, epoch=max(self.next.epoch, _after(state).epoch)))
 
-    def without(self, loop: Loop, loaded: State | None) -> _Count:
+    def without(self, loop: Turn, loaded: State | None) -> _Count:
         """Once the loop has used up its start."""
         count, start = self.past(loop.start), loop.start
         if not self.is_resuming or loaded is None or (start.seed, start.epoch) != (loaded.seed, loaded.epoch):
@@ -126,11 +128,11 @@ class EpochClock:
 
     def begin(
         self, passes: int | None, start: State | None, parts: tuple[Part, ...], *, counts_peek: bool
-    ) -> Loop:
+    ) -> Turn:
         """With `counts_peek`, even a first peek takes its epoch's number. It never uses up a loaded state."""
         with self._count.locked():
             count = self._count.get()
-            loop = Loop(start or self._start_once or self.upcoming(passes), count.generation, parts)
+            loop = Turn(start or self._start_once or self.upcoming(passes), count.generation, parts)
             if start is None and self._reassigns and count.has_looped:
                 warn_caller(
                     f"reshard_each_epoch=True, but the shards of epoch {loop.start.assignment} are used "
@@ -146,7 +148,7 @@ class EpochClock:
             self._start_once = None
         return loop
 
-    def use_up(self, loop: Loop) -> None:
+    def use_up(self, loop: Turn) -> None:
         """The loop is more than a peek."""
         with self._count.locked():
             if loop.generation == (count := self._count.get()).generation:
@@ -156,7 +158,7 @@ class EpochClock:
         with self._count.locked():
             self._count.set(self._count.get().past(state))
 
-    def end(self, loop: Loop, *, is_empty: bool) -> None:
+    def end(self, loop: Turn, *, is_empty: bool) -> None:
         """The loop has been read to its end. Workers compare their numbers of such loops in a handover."""
         with self._count.locked():
             self.use_up(loop)
@@ -172,7 +174,7 @@ class EpochClock:
 
     def begin_in_worker(
         self, key: Key, workers: int, passes: int | None, own: State | None, *, counts_peek: bool
-    ) -> Loop:
+    ) -> Turn:
         """The first worker begins the loop, and the others join it. Each may have loaded its `own` rest."""
         with self._count.locked():
             count = self._count.get()
@@ -188,10 +190,10 @@ class EpochClock:
                 shared = shared._replace(awaited=workers, running=workers)
             self._remember(shared._replace(awaited=shared.awaited - 1))
             if own is None and shared.epoch is not None:
-                return Loop(replace(self.upcoming(passes), epoch=shared.epoch), shared.generation)
-            return Loop(own or self._of_generation(shared.generation), shared.generation)
+                return Turn(replace(self.upcoming(passes), epoch=shared.epoch), shared.generation)
+            return Turn(own or self._of_generation(shared.generation), shared.generation)
 
-    def end_in_worker(self, key: Key, loop: Loop) -> None:
+    def end_in_worker(self, key: Key, loop: Turn) -> None:
         """A peek may finish a worker that has few rows, so the loop is used up when all have ended."""
         with self._count.locked():
             for shared in [each for each in self._count.get().worker_loops if each.key == key]:

@@ -15,7 +15,7 @@ from petastorm_repeat._meter import Timing
 from petastorm_repeat._operators.base import BlockOperator
 from petastorm_repeat._operators.batch import Chunk, Gauge
 from petastorm_repeat._order.state import State
-from petastorm_repeat._runtime.clock import Loop
+from petastorm_repeat._runtime.clock import Turn
 from petastorm_repeat._runtime.history import History
 from petastorm_repeat._runtime.loading import apply_each
 from petastorm_repeat._runtime.mixture import Ingredient
@@ -66,7 +66,7 @@ class Cursor:
         # Workers that share one order must agree on the epoch, whichever of them has peeked.
         self._counts_peek = counts_peek and not pipeline.order.shard.virtual
         self._reads_on = reads_on
-        self._loop: Loop | None = None
+        self._loop: Turn | None = None
         self._history: History | None = None
         self._ahead: ReadAhead[_Finished] | None = None
         # A chunk's elements, how many have been handed over, and the rows before the chunk and in each.

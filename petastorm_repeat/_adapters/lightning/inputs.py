@@ -12,7 +12,7 @@ import torch
 
 from petastorm_repeat._adapters.torch.base import LoopingLoader, loops_of, ranks_of
 from petastorm_repeat._adapters.torch.dataset import ReaderDataset
-from petastorm_repeat._adapters.torch.loops import Loop
+from petastorm_repeat._adapters.torch.loop import Loop
 from petastorm_repeat._adapters.torch.parquet_loader import ParquetLoader
 from petastorm_repeat._adapters.torch.ranks import check_replicas
 from petastorm_repeat._formats.fingerprints import WEIGHTS, digest

@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from petastorm_repeat._adapters.torch.callers import objects_calling
-from petastorm_repeat._adapters.torch.dataset_loop import DatasetLoop, Worker
+from petastorm_repeat._adapters.torch.dataset_loop import DatasetLoop, Process
 from petastorm_repeat._adapters.torch.loops import (
     batched,
     in_storage_order,
@@ -96,13 +96,13 @@ class ReaderDataset(IterableDataset):
         return True
 
     def __iter__(self) -> Iterator[Any]:
-        info, worker = get_worker_info(), Worker()
+        info, worker = get_worker_info(), Process()
         if info is not None:
             # Counted here, since every worker gets this call for every loop, even one that is never read.
             self._loops_in_worker += 1
             self._runtime.pool.meter.enter_worker(info.id)
             own, self._own_in_worker = self._own_in_worker, None
-            worker = Worker(info.id, info.num_workers, (info.seed - info.id, self._loops_in_worker), own)
+            worker = Process(info.id, info.num_workers, (info.seed - info.id, self._loops_in_worker), own)
         if worker.number == 0:
             self._check_accelerate()
             # A worker process cannot see the optimizer.

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
-from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
+from petastorm_repeat._adapters.torch.loop import Loop
 from petastorm_repeat._opening import open_foreign, runtime_of
 from petastorm_repeat._operators.batch import Batch
 from petastorm_repeat._operators.shuffle import WindowShuffle
@@ -18,29 +19,6 @@ from petastorm_repeat._runtime.cursor import Converter, Cursor
 from petastorm_repeat._runtime.pipeline import Pipeline
 from petastorm_repeat._runtime.runtime import Runtime, checked_rows
 from petastorm_repeat._sources.foreign import Passes
-
-_MOST_AHEAD = 2  # Lightning may hold a batch that it has prefetched, and the one whose step was interrupted.
-
-
-@dataclass(eq=False)
-class Loop:
-    cursor: Cursor
-    generation: int
-    batches: int = 0  # that it has given
-    ends: deque[int] = field(default_factory=lambda: deque([0], _MOST_AHEAD + 1))  # of its latest batches
-    is_open: bool = True  # Its consumer has batches left to take, and has not left it.
-
-    @property
-    def is_peek(self) -> bool:
-        return self.cursor.begin().is_peek
-
-    @property
-    def epoch(self) -> int:
-        return self.cursor.state.epoch
-
-    def rest_before(self, batches: int) -> State:
-        """As if that many of the latest had not been given."""
-        return self.cursor.rest(self.ends[max(len(self.ends) - 1 - batches, 0)] if batches else None)
 
 
 class Loops:
@@ -69,23 +47,16 @@ class Loops:
             counts_peek=False,
             reads_on=self._reads_on,
         )
-        history, loop = cursor.begin(), Loop(cursor, clock.generation)
-        last = self.pipeline.length(cursor.state)
-        self._note(loop)
-        try:
-            for batch in cursor:
+        cursor.begin()
+        self._note(loop := Loop(cursor, clock.generation))
+        with contextlib.closing(loop.elements()) as batches:
+            for batch in batches:
                 if loop is not self.latest:
                     self._note(loop)
-                loop.batches, self.batches = loop.batches + 1, self.batches + 1
-                loop.ends.append(cursor.rows)
-                if loop.batches == last:  # A trainer that knows the length never reads the end.
-                    loop.is_open, history.is_whole, history.is_over = False, True, True
+                self.batches += 1
                 yield batch
-            if loop is not self.latest:  # To ask for the end is to read it, too.
-                self._note(loop)
-        finally:
-            loop.is_open = False
-            cursor.abandon()
+        if loop is not self.latest:  # To ask for the end is to read it, too.
+            self._note(loop)
 
     def rest(self, consumed: int | None) -> State:
         if consumed is None and self.place_of_trainer is not None:

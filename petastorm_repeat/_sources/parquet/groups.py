@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain, pairwise
 
 import pyarrow as pa
@@ -74,6 +74,10 @@ class GroupReader:
     index: int
     projection: Projection
 
+    @cached_property
+    def group(self) -> pq.RowGroupMetaData:
+        return self.metadata.row_group(self.index)
+
     def read(self, most_bytes: int | None = None) -> pa.Table:
         self.source.prefetch(self._byte_ranges())
         self._check_int96()
@@ -113,18 +117,18 @@ class GroupReader:
         """The leaves of each column, for each of the threads that decode the group."""
         columns, nbytes = (
             list(self.projection.leaves_of.values()),
-            self.metadata.row_group(self.index).total_byte_size,
+            self.group.total_byte_size,
         )
         wanted = nbytes * len(self.projection.leaves) // self.metadata.num_columns
         # Past 2 GB, pyarrow may end a step early in one column and not in another.
         ways = min(crew_size() // streams, len(columns), wanted // _THREAD_BYTES) if nbytes < 1 << 31 else 1
-        edges = [len(columns) * way // max(ways, 1) for way in range(max(ways, 1) + 1)]
+        edges = [len(columns) * way // ways for way in range(ways + 1)]
         return [columns[first:last] for first, last in pairwise(edges)]
 
     def _read(self, columns: list[list[int]], most_bytes: int | None) -> pa.Table:
         """A few columns at a time: the decoder keeps every column's scratch space until it returns."""
         reader = self._reader()
-        column_bytes = self.metadata.row_group(self.index).total_byte_size // self.metadata.num_columns
+        column_bytes = self.group.total_byte_size // self.metadata.num_columns
         at_once = max(_READ_AT_ONCE_BYTES // max(column_bytes, 1), 1)
         tables: list[pa.Table] = []
         for first in range(0, len(columns), at_once):
@@ -140,12 +144,12 @@ class GroupReader:
         """Whether the text may be much larger than its pages."""
         if leaf not in self.projection.text_leaves:
             return False
-        chunk = self.metadata.row_group(self.index).column(leaf)
+        chunk = self.group.column(leaf)
         return not _EXPANDING.isdisjoint(chunk.encodings) and chunk.num_values > _FIRST_STEP_ROWS
 
     def _read_within(self, reader: pq.ParquetReader, leaves: list[int], most_bytes: int) -> pa.Table:
         """Gives up as soon as the rows so far show that the group would be too large."""
-        total, tables, rows, nbytes = self.metadata.row_group(self.index).num_rows, [], 0, 0
+        total, tables, rows, nbytes = self.group.num_rows, [], 0, 0
         for table in self._steps([(reader, leaves)], Pace(total)):
             tables.append(table)
             rows, nbytes = rows + table.num_rows, nbytes + measured(table)
@@ -172,15 +176,14 @@ class GroupReader:
         self._check_rows(rows)
 
     def _byte_ranges(self) -> Iterator[tuple[int, int]]:
-        group = self.metadata.row_group(self.index)
-        for chunk in map(group.column, self.projection.leaves):
+        for chunk in map(self.group.column, self.projection.leaves):
             start = chunk.data_page_offset
             if chunk.has_dictionary_page and 0 < chunk.dictionary_page_offset < start:
                 start = chunk.dictionary_page_offset
             yield start, start + chunk.total_compressed_size
 
     def _check_rows(self, rows: int) -> None:
-        promised = self.metadata.row_group(self.index).num_rows
+        promised = self.group.num_rows
         if rows != promised:
             raise ValueError(f"it has {rows} rows, but the footer promises {promised}")
 

@@ -32,6 +32,7 @@ def group_size(metadata: pq.FileMetaData, index: int, leaves: Mapping[int, Leaf]
         packed = (
             max(chunk.data_page_offset - chunk.dictionary_page_offset, 0) if chunk.has_dictionary_page else 0
         )
-        dictionary = min(2 * packed, max(packed, _PAGE_BYTES), stored)
+        saved = max(stored - chunk.total_compressed_size, 0)  # by all its pages
+        dictionary = packed and min(packed + saved, max(packed, _PAGE_BYTES))
         decoder += dictionary + max(dictionary, page) + min(_SCRATCH_BYTES, stored)
     return GroupSize(decoded, decoder)

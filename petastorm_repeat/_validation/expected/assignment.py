@@ -8,7 +8,6 @@ from typing import Any
 
 import pyarrow as pa
 
-from petastorm_repeat._validation.expected.bad_rows import BadKeys
 from petastorm_repeat._validation.fields import Key
 from petastorm_repeat._validation.log import ExpectedKeys, Kept, whole_of
 from petastorm_repeat._validation.recording.iterables import length_of
@@ -24,7 +23,7 @@ class Assignment:
     allow_missing: int = 0  # The rows of the short batch that the reader drops in each epoch.
     whole_batches: int | None = None  # The batch size, if that number is only a bound.
     skips_padding: bool = True
-    bad_keys: tuple[BadKeys, ...] = ()
+    bad_keys: tuple[Callable[[], list[pa.Table]], ...] = ()
     is_of_reader: bool = False
     ranks: int = 1  # Whose samples this validator sees.
 
