@@ -115,13 +115,11 @@ class GroupReader:
 
     def _split(self, streams: int) -> list[list[list[int]]]:
         """The leaves of each column, for each of the threads that decode the group."""
-        columns, nbytes = (
-            list(self.projection.leaves_of.values()),
-            self.group.total_byte_size,
-        )
+        columns, nbytes = list(self.projection.leaves_of.values()), self.group.total_byte_size
         wanted = nbytes * len(self.projection.leaves) // self.metadata.num_columns
         # Past 2 GB, pyarrow may end a step early in one column and not in another.
-        ways = min(crew_size() // streams, len(columns), wanted // _THREAD_BYTES) if nbytes < 1 << 31 else 1
+        if (ways := min(crew_size() // streams, len(columns), wanted // _THREAD_BYTES)) < 2 or nbytes >> 31:
+            return [columns]
         edges = [len(columns) * way // ways for way in range(ways + 1)]
         return [columns[first:last] for first, last in pairwise(edges)]
 
