@@ -9,7 +9,8 @@ import numpy as np
 from petastorm_repeat._checks import warn_caller
 from petastorm_repeat._columns.blocks.block import Block
 from petastorm_repeat._columns.blocks.pending import reordered
-from petastorm_repeat._sources.base import Oversized, Rows, span_limit
+from petastorm_repeat._sources.base import Oversized, Rows
+from petastorm_repeat._sources.limits import span_limit
 
 
 def gather(spans: list[Rows], order: np.ndarray | None, rows: range, limit: int) -> Iterator[Block]:

@@ -18,7 +18,8 @@ from petastorm_repeat._order.addresses import Span
 from petastorm_repeat._runtime.memory import Allotment
 from petastorm_repeat._runtime.spill import SpillFile
 from petastorm_repeat._sharing import Once
-from petastorm_repeat._sources.base import NO_ROWS, Pace, RowGroups, Rows, Source, TooLarge, span_limit
+from petastorm_repeat._sources.base import NO_ROWS, RowGroups, Rows, Source
+from petastorm_repeat._sources.limits import Pace, TooLarge, span_limit
 
 Blocks = Callable[[Pace], Generator[Block, None, None]]  # a group's rows, from its first
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import abc
 import contextlib
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from petastorm_repeat._columns.blocks.block import FAILED_ROW, Block, CellError
 from petastorm_repeat._operators.base import BadRow
 from petastorm_repeat._order.addresses import Span, Units
+from petastorm_repeat._sources.limits import GroupSize, Pace
 
 
 class Oversized(NamedTuple):
@@ -27,11 +27,6 @@ NO_ROWS = Block({}, 0)
 
 def as_block(rows: Rows) -> Block:
     return Block.concat(list(rows.blocks())) if isinstance(rows, Oversized) else rows
-
-
-def span_limit(memory_limit: int) -> int:
-    """The most bytes of one span that are held. A window has a few spans, and a few windows are held."""
-    return memory_limit // 8
 
 
 class Source:
@@ -88,24 +83,6 @@ class Source:
                 note, notes = f"It was raised on {where}.", getattr(error, "__notes__", [])
                 vars(error)["__notes__"] = [*(each for each in notes if each != note), note]
             raise
-
-
-class TooLarge(Exception):
-    """The columns would take more memory than the caller allows."""
-
-
-class GroupSize(NamedTuple):
-    """In bytes, of the columns that are read."""
-
-    decoded: int
-    decoder: int  # What reading it a few rows at a time holds.
-
-
-@dataclass
-class Pace:
-    """How many rows a decoder should give next. Its caller changes that between blocks."""
-
-    rows: int = 1
 
 
 class RowGroups(Source, abc.ABC):

@@ -95,7 +95,7 @@ def test_a_cell_of_another_shape_than_declared_reaches_rows_but_not_tensors(code
     field = UnischemaField("c", np.uint8, (4, 5), codec)
     assert plain(rows(stored, field)) == plain(values)
     with pytest.raises(columns.CellError, match=r"shape \(5, 4\).*\(4, 5\)") as caught:
-        columns.to_dense(columns.decode_column(stored, field), field)
+        columns.to_numbers(columns.decode_column(stored, field), field)
     assert caught.value.row == 1
 
 
@@ -128,7 +128,7 @@ def test_an_array_that_cannot_be_the_fields_is_refused(array, words):
 def test_an_array_of_another_rank_never_reaches_a_tensor(array):
     field = UnischemaField("c", np.int64, (None, None), NdarrayCodec())
     with pytest.raises(columns.CellError, match="shape") as caught:
-        columns.to_dense(columns.decode_column(saved(np.array([[1]]), array), field), field)
+        columns.to_numbers(columns.decode_column(saved(np.array([[1]]), array), field), field)
     assert caught.value.row == 1
 
 

@@ -19,7 +19,7 @@ from petastorm_repeat import (
 )
 from petastorm_repeat._runtime import loading
 from petastorm_repeat._runtime.memory import Allotment
-from petastorm_repeat._sources.base import GroupSize
+from petastorm_repeat._sources.limits import GroupSize
 from petastorm_repeat._sources.parquet.manifest import Manifest
 from petastorm_repeat.predicates import in_lambda
 from petastorm_repeat.pytorch import DataLoader, ReaderDataset

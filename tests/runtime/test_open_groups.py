@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from petastorm_repeat import _opening, make_batch_reader, make_reader, mix
 from petastorm_repeat._runtime import loading, open_groups, spill
 from petastorm_repeat._runtime.memory import Allotment
-from petastorm_repeat._sources.base import GroupSize
+from petastorm_repeat._sources.limits import GroupSize
 from petastorm_repeat._sources.parquet import groups
 from petastorm_repeat._sources.parquet.manifest import Manifest
 from petastorm_repeat.ngram import NGram

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from petastorm_repeat._sharing import crew_size, share
-from petastorm_repeat._sources.base import Pace, TooLarge
+from petastorm_repeat._sources.limits import Pace, TooLarge
 from petastorm_repeat._sources.parquet.footer import Layout, open_reader
 from petastorm_repeat._sources.stores.file_bytes import Source
 

@@ -14,9 +14,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from petastorm_repeat._columns.types.problems import check_readable, with_problems, with_refusal
-from petastorm_repeat._sources.base import GroupSize, Pace, TooLarge
 from petastorm_repeat._sources.layouts.listing import Listing
 from petastorm_repeat._sources.layouts.sidecar import check_counts
+from petastorm_repeat._sources.limits import GroupSize, Pace, TooLarge
 from petastorm_repeat._sources.parquet.faults import explain
 from petastorm_repeat._sources.parquet.folder_columns import folders_agree
 from petastorm_repeat._sources.parquet.footer import Footer, Layout, Layouts, read_footer

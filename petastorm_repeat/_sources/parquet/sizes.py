@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 import pyarrow.parquet as pq
 
-from petastorm_repeat._sources.base import GroupSize
+from petastorm_repeat._sources.limits import GroupSize
 from petastorm_repeat._sources.parquet.footer import Leaf
 
 _PAGE_BYTES = 1 << 20  # Writers end a page, and a dictionary, at about this size.

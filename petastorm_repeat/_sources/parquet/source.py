@@ -21,17 +21,9 @@ from petastorm_repeat._options import ReaderOptions
 from petastorm_repeat._order.addresses import NOTHING_OMITTED, Span, Units
 from petastorm_repeat._order.randomness import Purpose, bits
 from petastorm_repeat._schema.unischema import UnischemaField
-from petastorm_repeat._sources.base import (
-    NO_ROWS,
-    GroupSize,
-    Oversized,
-    Pace,
-    RowGroups,
-    Rows,
-    TooLarge,
-    span_limit,
-)
+from petastorm_repeat._sources.base import NO_ROWS, Oversized, RowGroups, Rows
 from petastorm_repeat._sources.cache.base import CacheBase
+from petastorm_repeat._sources.limits import GroupSize, Pace, TooLarge, span_limit
 from petastorm_repeat._sources.parquet.selection import Selection
 
 # Both are part of a seed's order.
