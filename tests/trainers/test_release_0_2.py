@@ -34,3 +34,22 @@ def test_a_state_of_series_that_ended_with_their_row_groups_loads_with_the_defau
 def test_a_trainers_checkpoint(name, save, tmp_path):
     steps = CHECKPOINTS[name][0](tmp_path, SAMPLES / "checkpoints" / name / save)
     assert steps == recorded("trainers", SAMPLES)[name][int(save.rpartition("-")[2]) :]
+
+
+NEWER = SAMPLES.with_name("v0_3_0") / "checkpoints"  # The same runs, with the entries that 0.3.0 added.
+
+
+@pytest.mark.parametrize("name", ["lightning", "accelerate"])
+def test_a_checkpoint_with_our_own_entry(name, tmp_path):
+    assert CHECKPOINTS[name][0](tmp_path, NEWER / name / "step-2") == recorded("trainers", SAMPLES)[name][2:]
+
+
+def test_a_lightning_entry_of_a_later_version_is_refused(tmp_path):
+    import torch
+
+    checkpoint = torch.load(NEWER / "lightning" / "step-2")
+    (ours,) = checkpoint["callbacks"].values()
+    ours["version"] += 1
+    torch.save(checkpoint, tmp_path / "later")
+    with pytest.raises(ValueError, match=r"reads version 1 .* but got 2\. Upgrade"):
+        CHECKPOINTS["lightning"][0](tmp_path, tmp_path / "later")
