@@ -45,9 +45,18 @@ class ResumeEpoch(tf.keras.callbacks.Callback):
     List it after `backup`. It does the work of `SetEpoch` too, and restores an unseeded reader's seed.
     With `virtual_shards`, the backup may be of another number of workers.
 
+    Another number of workers is refused if you passed the reader, or if the dataset does anything but map,
+    batch, repeat and prefetch. It is also refused if an epoch does not divide into whole batches on all
+    workers and the backup was made after the first short one, since the steps differ from there on.
+
+    It usually jumps to the interrupted window. It reads and discards the iterator's earlier batches instead
+    if you passed the reader, under tf.distribute on several workers, with a predicate, or with a batch reader
+    that has no `batch_size`. It does so too if the dataset does anything but shard, shuffle rows, map, batch,
+    repeat and prefetch, or if `map` and `batch` follow a finite `repeat` or `num_epochs`.
+
     Args:
         dataset: The very dataset that `fit` gets. Where that hides its reader, as a distributed or a watched
-            one does, pass the reader.
+            one does, pass the reader, and see to it that no `shuffle` of tf.data's own follows.
         backup: The `BackupAndRestore` callback of the same `fit`.
 
     Raises:

@@ -49,6 +49,10 @@ _Pipeline = TypeVar("_Pipeline")
 class EpochValidator:
     """Records the key of every sample that a pipeline delivers, and tells whether each came exactly once.
 
+    A digest counts an unexpected key as repeated, and names a text key by its first 48 bytes. On a
+    `tf.data.Dataset` it collects keys in a queue, so `watch` sets `experimental_external_state_policy` to
+    `WARN` unless you have set it. An iterator's checkpoint restores only with the same `keep`.
+
     Args:
         key: A field name, several names, or a function from an element to its key or keys. Keys are integers,
             text or bytes; a tuple is one key of several parts.
@@ -95,6 +99,8 @@ class EpochValidator:
         """Record the keys of a pipeline as it is read. Each iteration is recorded as an epoch.
 
         Rows whose `is_padding` is true take up room in `epoch_size`, but are not samples.
+
+        With `epoch_size` and without the validator's state, resume a loader only at the start of an epoch.
 
         Args:
             dataset_or_iterable: A `tf.data.Dataset`, a reader, a loader or any other iterable.
@@ -226,6 +232,12 @@ class EpochValidator:
         It takes the place of `watch`. Every rank's validator gets the samples of all ranks, and its state is
         saved in Lightning's checkpoints.
 
+        All ranks need the callback and `expected`, and must make the same number of steps. Ranks that share a
+        batch count as repeating it. An epoch that stops early is no fault, but rows that
+        `limit_train_batches` leaves out are missing. It needs the package `lightning`, not
+        `pytorch_lightning`. If the strategy spawns its processes, the validator in the first process stays
+        empty.
+
         Args:
             on_fault: As for `keras_callback`.
             allow_missing: How many samples each epoch may lack, over all ranks.
@@ -245,6 +257,7 @@ class EpochValidator:
 
         Trainer removes the columns that the model's `forward` does not name. To keep the key, pass
         `remove_unused_columns=False`; the callback then keeps it from a model that cannot take it.
+        Your collator must keep it too. Use one process for each GPU.
 
         Args:
             on_fault: As for `keras_callback`.

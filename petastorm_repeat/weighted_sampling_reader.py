@@ -31,6 +31,10 @@ class WeightedSamplingReader:
     readers' seeds, so seeded readers make a reproducible mixture. Threads may share it.
     For exact shares of the rows, with a length and a state, use `mix`.
 
+    Over batch readers it weighs batches. If you load states into its readers, the first loop of a dataset or
+    loader goes on from them. If that one stops early, the next raises an error until you call `reset()`.
+    Those read ahead, so the readers' states can be saved only while you loop over this object itself.
+
     Args:
         readers: Two or more, with the same fields.
         probabilities: One weight for each reader. They need not add up to 1.

@@ -41,6 +41,11 @@ def write_dataset(
     partition they are stored in the order given. A write that fails leaves what was there before, and one
     that is killed leaves nothing that reads as a part of a dataset.
 
+    A killed write leaves a `_temporary-*` folder that you may delete. If it was moving its files into place,
+    `INCOMPLETE-WRITE.txt` makes readers refuse the folder, though not a list of its files, and the earlier
+    files are in place or in `_replaced-*`. Write again with `overwrite=True`. A writer that is silent for 20
+    seconds while it moves files is taken for dead, so do not suspend one. Spark's writes take no such lock.
+
     Args:
         url: The dataset's folder, as a path or a URL.
         schema: Each value is checked against its field and encoded by its codec.

@@ -1,4 +1,12 @@
-"""The file that ResumeEpoch keeps beside a Keras backup. docs/formats.md describes it."""
+"""The JSON file that ResumeEpoch keeps beside a Keras backup: one for each worker, or one for virtual shards.
+
+It holds `format`, `version`, the `steps` per epoch, the `reader_state` at epoch 0, and `marks`. A mark is
+added as each epoch starts, and after each execution that made fewer updates than it had steps. Version 2 adds
+`steps_per_execution`, the number of `workers`, the dataset's `length` and `sharing`.
+
+`sharing` is null unless the steps follow the order of virtual shards. Its `step_rows` are the rows of a step
+over all workers. `full_steps` tells how many of an iterator's first steps take that many, or null for all.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,20 @@
-"""What `state_dict()` returns. docs/formats.md describes it."""
+"""What `state_dict()` returns: a dict that JSON can hold, with these keys beside `format` and `version`.
+
+order: The data and each option that the order depends on. For a table it has `table_version`.
+shuffling_queue_capacity: The size to which a loader had widened the reader's windows, or 0.
+shard: The shard's index, and the number of shards.
+seed, epoch, deal: Of the first pass that is left. `deal` numbers the assignment of rows to shards.
+passes, passes_done, loops_done: The passes left (null if endless), those done, and the finished iterations.
+leftovers: For each interrupted pass, the ranges of positions that are left.
+rows_done: The rows that the interrupted pass had delivered.
+parts: The calls of `dataset.shard` that the ranges have been through, or a PyTorch worker's slice.
+quotas: For a mixture, each source's rows in an epoch, and how far changes of the weights have shifted it.
+ended: Whether a loader had seen the end of its loop.
+digest: A hash of all the keys above. Version 1 has none.
+
+With virtual shards, a state is that of a single worker, so any worker can take its share of the one range.
+Trainer keeps it in `trainer_state.json` as `ParquetLoaderState`, and accelerate adds `accelerator_step`.
+"""
 
 from __future__ import annotations
 

@@ -1,5 +1,8 @@
 """The state that a tf.data iterator holds, and so a TensorFlow checkpoint.
 
+It is a JSON list: the version, a token for the iterator, a fingerprint of the pipeline, the iteration as in a
+reader's state, and the position in it. For a table, the fingerprint ends in `@` and its version.
+
 The chain of tf.data ops that holds it is part of this format: see _adapters/tensorflow/dataset/graph.py.
 """
 

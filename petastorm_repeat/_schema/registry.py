@@ -19,6 +19,7 @@ def register_codec(codec_class: _Class, stored_name: str | None = None) -> _Clas
 
     Loading makes an instance without calling `__init__` and gives it the stored attributes, through
     `__setstate__` if there is one. They come from the dataset, so trust them no more than the dataset.
+    They may be numbers, text, NumPy arrays and plain collections.
 
     Args:
         codec_class: A subclass of `DataframeColumnCodec`.
