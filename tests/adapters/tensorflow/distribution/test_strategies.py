@@ -145,6 +145,6 @@ def test_a_shard_keeps_its_len_among_workers(two_workers):
 
 @pytest.mark.skipif(not IS_KERAS_3, reason="Keras 2 can")
 def test_keras_3_cannot_fit_even_a_plain_dataset_on_several_workers(two_workers):
-    """Once this fails, run FITS on Keras 3 too, and correct docs/workers.md."""
+    """Once this fails, run FITS on Keras 3 too, and correct docs/tensorflow.md."""
     for worker in two_workers["fit:plain"]:
         assert "PerReplica" in worker["error"]
