@@ -48,8 +48,7 @@ def test_a_lightning_entry_of_a_later_version_is_refused(tmp_path):
     import torch
 
     checkpoint = torch.load(NEWER / "lightning" / "step-2")
-    (ours,) = checkpoint["callbacks"].values()
-    ours["version"] += 1
+    checkpoint["petastorm_repeat"]["version"] += 1
     torch.save(checkpoint, tmp_path / "later")
     with pytest.raises(ValueError, match=r"reads version 1 .* but got 2\. Upgrade"):
         CHECKPOINTS["lightning"][0](tmp_path, tmp_path / "later")
