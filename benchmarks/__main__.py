@@ -12,6 +12,7 @@ from benchmarks import (
     release,
     remote,
     scaling,
+    spark,
     speed,
     stats,
     tables,
@@ -25,6 +26,7 @@ SECTIONS = {
     "epochs": speed.over_epochs,
     "row-functions": speed.row_functions,
     "pytorch": speed.in_pytorch,
+    "spark": spark.measure,
     "stats": stats.measure,
     "release": release.measure,
     "memory": scaling.memory,
@@ -47,20 +49,24 @@ SECTIONS = {
 def main():
     parser = argparse.ArgumentParser("scripts/benchmark", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS), help="sections to run")
+    parser.add_argument("--cases", nargs="+", default=[], help="of spark and release, by a part of the name")
     parser.add_argument("--without", nargs="+", default=[], help="contenders to leave out, such as Grain")
     parser.add_argument("--repeats", type=int, default=5, help="runs of each contender")
     parser.add_argument("--scale", type=float, default=1.0, help="share of the rows, for a quick check")
-    parser.add_argument("--against", default="da3ecf8", help="the commit of the release section")
-    parser.add_argument("--data", type=Path, help="keep the generated data, about 16 GB, in this folder")
+    parser.add_argument("--against", default="5b117ca", help="the commit to compare with")
+    parser.add_argument("--earlier", action="store_true", help="run each section as of that commit too")
+    parser.add_argument("--data", type=Path, help="keep the generated data, about 25 GB, in this folder")
     parser.add_argument("--json", type=Path, help="write all results here")
     parser.add_argument("--plot", type=Path, help="a folder for the plots of speed and mixing")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         data = (arguments.data or Path(scratch)).resolve()
-        settings = Settings(
-            data, arguments.repeats, arguments.scale, arguments.against, tuple(arguments.without)
-        )
-        results = {name: SECTIONS[name](settings) for name in arguments.only}
+        chosen = tuple(arguments.without), tuple(arguments.cases)
+        settings, results = Settings(data, arguments.repeats, arguments.scale, arguments.against, *chosen), {}
+        for name in arguments.only:
+            results[name] = SECTIONS[name](settings)
+            if arguments.earlier:
+                release.run_earlier(settings, name)
     if arguments.json:
         arguments.json.write_text(json.dumps(results, indent=2))
     for name, section in {"speed": speed, "mixing": mixing}.items():

@@ -8,6 +8,7 @@ import gc
 import importlib
 import itertools
 import json
+import math
 import os
 import sys
 import time
@@ -17,10 +18,12 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pyarrow.parquet as pq
 
 from benchmarks.counting import in_graph, in_python
 from benchmarks.torch_loaders import hugging_face_loader, lance_loader, mosaic_loader
+from benchmarks.watching import Watch
 from benchmarks.workloads import WORKLOADS, parts
 
 
@@ -112,14 +115,21 @@ def mixture(package, url, name):
     return run
 
 
-def loader(package, url, name, **options):
+def loader(package, url, name, first_rows=None, watch=False, **options):
     importlib.import_module("cv2")
     make = importlib.import_module(f"{package}.pytorch").make_parquet_loader
+    size, taken = options.pop("batch_size", WORKLOADS[name].batch), {}
 
     def run():
-        with make(url, WORKLOADS[name].batch, **options) as batches:
-            return in_python(batch["id"].numpy() for batch in batches)
+        watching = watch and Watch()
+        with make(url, size, **options) as batches:
+            loop = iter(batches)
+            wanted = itertools.islice(loop, first_rows and math.ceil(first_rows / size))
+            counts = in_python(batch["id"].numpy() for batch in wanted)
+            taken.update(watching.stop() if watching else {})
+        return counts
 
+    run.afterwards = taken.copy
     return run
 
 
@@ -165,19 +175,22 @@ def paused(package, url, name, makes_images=False, **options):
     return run
 
 
-def floor(url, name, num_epochs=1):
+def floor(url, name, num_epochs=1, columns=None, threads=None):
     import cv2
 
-    def decode(part):
-        table = pq.ParquetFile(part).read_row_group(0, use_threads=False)
+    files = parts(url.removeprefix("file://"))
+    groups = [(part, number) for part in files for number in range(pq.read_metadata(part).num_row_groups)]
+
+    def decode(group):
+        table = pq.ParquetFile(group[0]).read_row_group(group[1], columns, use_threads=False)
         if name == "jpeg":
             for cell in table["image"]:
                 cv2.imdecode(np.frombuffer(cell.as_buffer(), np.uint8), cv2.IMREAD_UNCHANGED)
         return table["id"].to_numpy()
 
     def run():
-        with ThreadPoolExecutor(os.cpu_count()) as threads:
-            return in_python(threads.map(decode, parts(url.removeprefix("file://")) * num_epochs))
+        with ThreadPoolExecutor(threads or os.cpu_count()) as pool:
+            return in_python(pool.map(decode, groups * num_epochs))
 
     return run
 
@@ -290,7 +303,8 @@ if __name__ == "__main__":
     # A full collection of the imports' objects takes up to half a second, and would strike at random.
     gc.collect()
     gc.freeze()
-    start = time.time()
+    resident, start = psutil.Process().memory_info().rss, time.time()
     count, id_sum, end = timed()
     result = {"seconds": end - start, "rows": count, "id_sum": id_sum, "peak": peak_bytes()}
+    result["added"] = result["peak"] - resident
     print("\n" + json.dumps(result | getattr(timed, "afterwards", dict)()))

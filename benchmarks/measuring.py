@@ -32,6 +32,10 @@ class Settings:
     scale: float
     against: str  # a commit
     without: tuple[str, ...] = ()  # contenders
+    cases: tuple[str, ...] = ()  # parts of their names
+
+    def wants(self, case):
+        return not self.cases or any(part in case for part in self.cases)
 
     def rows(self, full):
         return max(int(full * self.scale), 1)
@@ -53,12 +57,12 @@ def run_once(arguments, rows=None, epochs=1):
     return result
 
 
-def medians(settings, cases):
+def medians(settings, cases, long_seconds=LONG_SECONDS):
     """`cases` maps a label to the arguments of `run_once`. They take turns, so drift affects all alike."""
     runs = {label: [] for label in cases}
     for _ in range(settings.repeats):
         for label, done in runs.items():
-            if not done or done[0]["seconds"] < LONG_SECONDS:
+            if not done or done[0]["seconds"] < long_seconds:
                 done.append(run_once(*cases[label]))
     results = {
         label: {key: statistics.median(run[key] for run in done) for key in done[0]}

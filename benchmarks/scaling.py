@@ -5,11 +5,10 @@ import tracemalloc
 from itertools import islice
 
 import numpy as np
-import pyarrow as pa
 
 from benchmarks.measuring import OURS, medians, megabytes, ratio, run_once, show
 from benchmarks.release import exported
-from benchmarks.workloads import WORKLOADS, made, write_groups
+from benchmarks.workloads import WORKLOADS, made
 
 
 def ours(folder, name="table", **arguments):
@@ -77,15 +76,8 @@ def first_batch(settings):
 
 
 def bucketing(settings):
-    def columns(ids, random):
-        offsets = np.concatenate([[0], np.cumsum(random.integers(1, 1001, len(ids)))]).astype(np.int32)
-        tokens = random.integers(1, 30_000, offsets[-1], np.int32)
-        return {"id": ids, "tokens": pa.ListArray.from_arrays(offsets, tokens)}
-
-    rows = settings.rows(100_000)
-    folder = settings.data / f"tokens-{rows}"
-    if not folder.exists():
-        write_groups(folder, rows, 10_000, columns)
+    rows = settings.rows(WORKLOADS["tokens"].rows)
+    folder = made(settings.data, "tokens", rows)
     arguments = {"contender": "padded", "url": folder.as_uri(), "name": "tokens"}
     methods = ("bucket_by", "bucket_by_sequence_length")
     results = medians(settings, {method: (arguments | {"method": method}, rows) for method in methods})

@@ -1,15 +1,21 @@
 """The benchmark's data. Every dataset has an `id` column, by which deliveries are checked."""
 
+import os
 import shutil
+import tempfile
 from collections.abc import Callable
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 FLOATS = [f"x{number}" for number in range(40)]
+# The greatest length of each list, and how many different values it holds.
+LISTS = {"tokens": (128, 50_000), "history": (64, 1_000_000), "tags": (16, 1_000), "clicks": (8, 2)}
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,20 @@ def mixed_columns(ids, random):
         "category": words.take(random.integers(100, size=len(ids))),
         "query": words.take(random.integers(len(words), size=len(ids))),
         "embedding": pa.ListArray.from_arrays(np.arange(len(ids) + 1, dtype=np.int32) * 16, embedding),
+    }
+
+
+def list_columns(ids, random):
+    def lists(longest, distinct):
+        offsets = np.append(0, random.integers(1, longest + 1, len(ids)).cumsum())
+        return pa.ListArray.from_arrays(offsets, random.integers(distinct, size=offsets[-1], dtype=np.int32))
+
+    words = pa.array([f"word-{number}" for number in range(50_000)])
+    text = lists(12, len(words))
+    return {
+        "id": ids,
+        **{name: lists(*sizes) for name, sizes in LISTS.items()},
+        "text": pc.binary_join(pa.ListArray.from_arrays(text.offsets, words.take(text.values)), " "),
     }
 
 
@@ -158,6 +178,58 @@ def write_skewed(folder, rows, group_rows):
         pq.write_table(pa.table({"id": ids, "blob": blobs}), folder / f"part-{number:05d}.parquet", **options)
 
 
+def write_tokens(folder, rows, group_rows):
+    def columns(ids, random):
+        offsets = np.concatenate([[0], np.cumsum(random.integers(1, 1001, len(ids)))]).astype(np.int32)
+        tokens = random.integers(1, 30_000, offsets[-1], np.int32)
+        return {"id": ids, "tokens": pa.ListArray.from_arrays(offsets, tokens)}
+
+    write_groups(folder, rows, group_rows, columns)
+
+
+def write_wide(folder, rows, group_rows):
+    def columns(ids, random):
+        return {"id": ids, **{f"x{n}": random.standard_normal(len(ids), np.float32) for n in range(999)}}
+
+    write_groups(folder, rows, group_rows, columns)
+
+
+def write_one_file(folder, rows, group_rows):
+    folder.mkdir(parents=True)
+    ids = np.arange(rows)
+    pq.write_table(pa.table({"id": ids, "x": ids / 2}), folder / "part-00000.parquet", group_rows)
+
+
+@contextmanager
+def spark_session():
+    """Every option of its Parquet writer is left at its default, so row groups have 128 MB."""
+    os.environ["SPARK_LOCAL_IP"] = "127.0.0.1"
+    from pyspark.sql import SparkSession
+
+    options = {
+        "spark.driver.host": "127.0.0.1",
+        "spark.driver.memory": "3g",
+        "spark.driver.extraJavaOptions": "-XX:+UseParallelGC",  # It takes less CPU time than the default.
+        "spark.ui.enabled": "false",
+        "spark.ui.showConsoleProgress": "false",
+    }
+    with SparkSession.builder.master("local[2]").config(map=options).getOrCreate() as spark:
+        yield spark
+
+
+def write_spark_table(folder, rows, _):
+    with spark_session() as spark:
+        columns = [f"float(randn({1000 * number})) AS {name}" for number, name in enumerate(FLOATS)]
+        spark.range(rows, numPartitions=8).selectExpr("id", *columns).write.parquet(str(folder))
+
+
+def write_spark_lists(folder, rows, _):
+    """NumPy draws the values, since Spark is slow to make lists."""
+    with tempfile.TemporaryDirectory() as scratch, spark_session() as spark:
+        write_groups(Path(scratch) / "drawn", rows, 100_000, list_columns)
+        spark.read.parquet(f"{scratch}/drawn").coalesce(2).write.parquet(str(folder))
+
+
 WORKLOADS = {
     "table": Workload(2_000_000, 100_000, 100_000, 1024, write_table, is_table=True),
     "arrays": Workload(240_000, 2_500, 10_000, 256, write_arrays),
@@ -168,6 +240,11 @@ WORKLOADS = {
     "ids": Workload(2_000, 1_000, 0, 32, write_ids),
     "repeated text": Workload(400_000, 400_000, 0, 32, write_repeated_text, is_table=True),
     "skewed": Workload(200_000, 200_000, 0, 32, write_skewed, is_table=True),
+    "tokens": Workload(100_000, 10_000, 100_000, 64, write_tokens, is_table=True),
+    "wide": Workload(90_000, 30_000, 0, 1024, write_wide, is_table=True),
+    "tiny groups": Workload(20_000, 1, 0, 1024, write_one_file, is_table=True),
+    "spark table": Workload(30_000_000, 0, 0, 1024, write_spark_table, is_table=True),
+    "spark lists": Workload(3_000_000, 0, 0, 1024, write_spark_lists, is_table=True),
 }
 
 
