@@ -3,6 +3,7 @@ import importlib.util
 import os
 import shutil
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,8 @@ from hypothesis import HealthCheck, settings
 
 from tests.support.needs import missing
 
-pytest_plugins = ["tests.support.reads"]
+pytest.register_assert_rewrite("tests.trainers.conformance")
+pytest_plugins = ["tests.support.reads", "tests.support.seeds"]
 
 ROOT = Path(__file__).parent.parent
 IS_LEGACY = importlib.util.find_spec("petastorm") is not None
@@ -38,10 +40,15 @@ os.environ.update(
     PYSPARK_PYTHON=sys.executable,
     TF_CPP_MIN_LOG_LEVEL="3",
     TF_ENABLE_ONEDNN_OPTS="0",
+    # Idle threads would spin, on cores that other tests need.
+    OMP_WAIT_POLICY="PASSIVE",
+    OPENBLAS_THREAD_TIMEOUT="4",
     PYTHONPATH=os.pathsep.join([str(ROOT), str(ROOT / "tests" / "support" / "startup")]),
     # Spark's jobs here are too short to repay the JVM's optimising compiler, or its collector's threads.
     JAVA_TOOL_OPTIONS=f"-XX:TieredStopAtLevel=1 -XX:+UseSerialGC {os.environ.get('JAVA_TOOL_OPTIONS', '')}",
 )
+
+gc.set_threshold(100_000)  # As sitecustomize.py does for the processes that start from here.
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -49,6 +56,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     def belongs_here(item):
         needs_petastorm = item.get_closest_marker("legacy") is not None
@@ -56,6 +64,12 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not belongs_here(item)])
     items[:] = filter(belongs_here, items)
+    # The files with the greatest share of slow tests go first, so that no core waits for one at the end.
+    marks = defaultdict(list)
+    for item in items:
+        marks[item.path].append(item.get_closest_marker("slow") is not None)
+    shares = {path: sum(each) / len(each) for path, each in marks.items()}
+    items.sort(key=lambda item: (-shares[item.path], item.path))
 
 
 def pytest_collection_finish():

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tests.support.datasets import write_ids
-from tests.support.processes import run_file
+from tests.support.forks import framework_of, run_forked
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -39,12 +39,11 @@ def api_index():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks_of(page)], ids=lambda page: page.name)
-def test_every_snippet_runs(page, tmp_path, monkeypatch):
+def test_every_snippet_runs(page, tmp_path):
     url = write_ids(tmp_path / "data", [100] * 10, x=lambda i: np.float32(i / 1000), label=lambda i: i % 2)
     (tmp_path / "work").mkdir()
-    (tmp_path / "page.py").write_text("\n".join([f"url = {url!r}", *blocks_of(page)]))
-    monkeypatch.chdir(tmp_path / "work")
-    result = run_file(tmp_path / "page.py")
+    (tmp_path / "page.py").write_text(text := "\n".join([f"url = {url!r}", *blocks_of(page)]))
+    result = run_forked(framework_of(text), tmp_path / "page.py", cwd=tmp_path / "work")
     assert result.returncode == 0, result.stderr[-4000:]
 
 

@@ -1,13 +1,11 @@
 """The snippets of 0.1.0's manual run with the changelog's upgrade steps, where `url` is plain Parquet."""
 
-import subprocess
-import sys
-
 import numpy as np
 import pyarrow as pa
 import pytest
 
 from tests.released.samples import SAMPLES, write_groups
+from tests.support.forks import framework_of, run_forked
 
 UPGRADES = {"assert len(loader) == 11": "assert loader.batches_left == 11"}
 
@@ -24,8 +22,5 @@ def test_every_snippet_runs(page, tmp_path):
     for old, new in UPGRADES.items():
         text = text.replace(old, new)
     (tmp_path / "page.py").write_text(f"url = {str(tmp_path / 'data')!r}\n{text}")
-    command = [sys.executable, str(tmp_path / "page.py")]
-    result = subprocess.run(
-        command, cwd=tmp_path / "work", capture_output=True, text=True, timeout=280, check=False
-    )
+    result = run_forked(framework_of(text), tmp_path / "page.py", cwd=tmp_path / "work")
     assert result.returncode == 0, result.stderr[-4000:]

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.support.datasets import write_ids
-from tests.support.processes import run_file
+from tests.support.forks import TORCH, run_forked
 
 pytestmark = pytest.mark.slow
 ROWS = list(range(41))
@@ -15,7 +15,7 @@ ROWS = list(range(41))
 def outcomes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     urls = write_ids(folder / "data", [20, 21]), write_ids(folder / "other", [21, 20])
-    done = run_file("-m", "tests.support.ranks_job", *urls, str(folder))
+    done = run_forked(TORCH, "-m", "tests.support.ranks_job", *urls, str(folder))
     assert done.returncode == 0, done.stderr[-4000:]
     return lambda case, life=0: [json.loads((folder / f"{life}-{n}.json").read_text())[case] for n in (0, 1)]
 

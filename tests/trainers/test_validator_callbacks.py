@@ -8,7 +8,7 @@ import pytest
 from packaging.version import Version
 
 from tests.support.datasets import write_ids
-from tests.support.processes import run_file
+from tests.support.forks import TORCH, run_forked
 
 pytestmark = pytest.mark.slow
 JOB = "tests.support.validated_job"  # Run as a file, it would offer our datasets.py to transformers.
@@ -50,7 +50,9 @@ def result(tmp_path_factory):
     url = write_ids(folder / "data", [10, 3, 25, 15], x=lambda i: i, labels=lambda i: i % 2)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    done = run_file("-m", JOB, url, folder, str(port), json.dumps([[2, ON_TWO_RANKS], [1, ON_ONE_RANK]]))
+    done = run_forked(
+        TORCH, "-m", JOB, url, folder, str(port), json.dumps([[2, ON_TWO_RANKS], [1, ON_ONE_RANK]])
+    )
     assert done.returncode == 0, done.stderr[-4000:]
 
     def result(name):

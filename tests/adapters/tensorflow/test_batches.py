@@ -8,7 +8,8 @@ import tensorflow as tf
 
 from petastorm_repeat import TransformSpec, make_parquet_dataset, tf_utils
 from tests.support.datasets import assert_exact_epochs, ids_of, write_ids
-from tests.support.processes import our_threads, run_file, threads_left
+from tests.support.forks import TENSORFLOW, run_forked
+from tests.support.processes import our_threads, threads_left
 
 pytestmark = pytest.mark.slow
 
@@ -204,6 +205,6 @@ def test_bad_arguments_are_refused(short, size, options, message):
 
 
 def test_the_text_example_learns():
-    result = run_file(Path(__file__).parents[3] / "examples" / "text_model.py")
+    result = run_forked(TENSORFLOW, Path(__file__).parents[3] / "examples" / "text_model.py")
     assert result.returncode == 0, result.stderr
     assert "Accuracy on held-out lines" in result.stdout

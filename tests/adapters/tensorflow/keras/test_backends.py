@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.datasets import assert_exact_epochs, write_ids
+from tests.support.forks import TENSORFLOW, run_forked
 from tests.support.processes import run_file
 
 pytestmark = pytest.mark.slow
@@ -21,7 +22,10 @@ def result(request, tmp_path_factory):
     url, folder = write_ids(tmp_path_factory.mktemp("ids"), [7, 3, 8, 5]), tmp_path_factory.mktemp("job")
     environment = {**os.environ, "KERAS_BACKEND": request.param}
     job = ["tests.support.keras_backend_job", url, str(folder), *RESUMED, "set epoch", "example"]
-    done = run_file("-m", *job, env=environment, cwd=ROOT)
+    if request.param == "tensorflow":
+        done = run_forked(TENSORFLOW, "-m", *job, cwd=ROOT)
+    else:
+        done = run_file("-m", *job, env=environment, cwd=ROOT)
     assert done.returncode == 0, done.stderr[-4000:]
     results = json.loads((folder / "results.json").read_text())
     assert results["backend"] == request.param

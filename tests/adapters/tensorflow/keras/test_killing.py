@@ -1,12 +1,11 @@
 import json
 import random
 import signal
-import subprocess
-import sys
 
 import pytest
 
 from tests.support.datasets import assert_exact_epochs, write_ids
+from tests.support.forks import TENSORFLOW, run_forked
 
 ROWS, STEPS = 83, 33  # in three epochs
 
@@ -20,8 +19,8 @@ def test_the_committed_steps_of_a_killed_training_are_exact(tmp_path, kind, resu
     url = write_ids(tmp_path / "data", [20, 3, 17, 29, 14])
     chance = random.Random(kind)
     kills = [chance.randrange(first + 4, first + 11) for first in (0, 11, 22)]
-    command = [sys.executable, "-m", "tests.support.killed_job", kind, url, tmp_path, *map(str, kills)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=280, check=True)
+    done = run_forked(TENSORFLOW, "-m", "tests.support.killed_job", kind, url, tmp_path, *kills)
+    assert done.returncode == 0, done.stderr[-4000:]
     log = [json.loads(line) for line in (tmp_path / "log.jsonl").read_text().splitlines()]
     statuses = [entry["status"] for entry in log if "status" in entry]
     assert statuses == [-signal.SIGKILL] * 3 + [0], done.stderr[-4000:]
