@@ -59,12 +59,12 @@ def test_an_install_from_git_or_a_wheel_runs_the_main_job_outside_the_checkout(w
 
 
 def test_a_plain_install_reads_images_with_no_framework(wheel, shared_data, tmp_path):
-    run(sys.executable, "-m", "venv", tmp_path / "plain")
+    run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "plain")
     python, alone = (
         tmp_path / "plain" / "bin" / "python",
         {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": ""}},
     )
-    run(python, "-m", "pip", "install", "--no-compile", wheel, **alone)
+    run(sys.executable, "-m", "pip", "--python", python, "install", "--no-compile", wheel, **alone)
     program = f"""
 import importlib.util, petastorm_repeat
 rows = list(petastorm_repeat.make_reader({str(shared_data / "petastorm-legacy" / "0.4.0")!r}))

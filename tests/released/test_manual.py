@@ -4,14 +4,21 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from tests.project.test_docs import PAGES, blocks_of
 from tests.released.samples import SAMPLES, write_groups
 from tests.support.forks import framework_of, run_forked
 
 UPGRADES = {"assert len(loader) == 11": "assert loader.batches_left == 11"}
 
+# test_docs.py runs these same programs, on the same columns and row groups.
+TODAYS = {"\n".join(blocks_of(page)).strip() for page in PAGES}
+CHANGED = [
+    page for page in sorted((SAMPLES / "manual").glob("*.py.txt")) if page.read_text().strip() not in TODAYS
+]
+
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", sorted((SAMPLES / "manual").glob("*.py.txt")), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", CHANGED, ids=lambda page: page.name)
 def test_every_snippet_runs(page, tmp_path):
     ids = np.arange(1000, dtype=np.int64)
     table = pa.table({"id": ids, "x": (ids / 1000).astype(np.float32), "label": ids % 2})

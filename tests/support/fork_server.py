@@ -1,4 +1,4 @@
-"""Imports the modules that its arguments name, and then forks a program for each line of its input.
+"""Imports the modules that its arguments name, and then forks the programs on each line of its input.
 
 It never calls those modules, since a framework's threads would not survive the fork. A child ends as any
 program does, with its exit handlers and its threads.
@@ -13,18 +13,21 @@ import sys
 
 
 def await_request():
-    """Returns in each child. The server tells the child's id, and then its exit status."""
+    """Returns in each child. The server tells the children's ids, and then their exit statuses."""
     for line in sys.stdin:
-        if (child := os.fork()) == 0:
-            return json.loads(line)
-        print(child, file=answers)
-        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), file=answers)
+        children = []
+        for request in json.loads(line):
+            if (child := os.fork()) == 0:
+                return request
+            children.append(child)
+        print(children, file=answers)
+        print([os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) for child in children], file=answers)
     os._exit(0)
 
 
-def become(folder, environment, stdout, stderr, arguments):
+def become(folder, environment, outputs, arguments):
     answers.close()
-    for number, path, mode in [(0, os.devnull, "rb"), (1, stdout, "wb"), (2, stderr, "wb")]:
+    for number, path, mode in [(0, os.devnull, "rb"), (1, outputs[0], "wb"), (2, outputs[1], "wb")]:
         with open(path, mode) as file:
             os.dup2(file.fileno(), number)
     os.chdir(folder)

@@ -4,6 +4,7 @@ That saves five seconds each. Use `processes.py` where a fresh interpreter is th
 such as KERAS_BACKEND must be set before the import.
 """
 
+import contextlib
 import functools
 import json
 import os
@@ -26,27 +27,45 @@ def _server(modules):
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
 
 
-def run_forked(modules, *arguments, cwd=".", timeout=280):
+def run_forked(modules, *arguments, **options):
     """As `python ARGUMENTS`, which are a file's path or "-m" and a module, and then the program's own."""
-    server, arguments = _server(modules), list(map(str, arguments))
+    return run_together(modules, [(arguments, {})], **options)[0]
+
+
+def run_together(modules, programs, cwd=".", timeout=280):
+    """Each program is its arguments, and the variables to add to its environment."""
+    server, children = _server(modules), []
     with tempfile.TemporaryDirectory() as scratch:
-        outputs = {name: f"{scratch}/{name}" for name in ("stdout", "stderr")}
-        request = {"folder": os.path.abspath(cwd), "environment": dict(os.environ), "arguments": arguments}
-        child = None
+        requests = [
+            {
+                "folder": os.path.abspath(cwd),
+                "environment": os.environ | variables,
+                "outputs": [f"{scratch}/{number}.{name}" for name in ("out", "err")],
+                "arguments": list(map(str, arguments)),
+            }
+            for number, (arguments, variables) in enumerate(programs)
+        ]
         try:
-            server.stdin.write(json.dumps(request | outputs).encode() + b"\n")
-            child = int(server.stdout.readline())
+            server.stdin.write(json.dumps(requests).encode() + b"\n")
+            children = json.loads(server.stdout.readline())
             if not select.select([server.stdout], [], [], timeout)[0]:
-                raise subprocess.TimeoutExpired(arguments, timeout)
-            status = int(server.stdout.readline())
+                raise subprocess.TimeoutExpired(requests[0]["arguments"], timeout)
+            statuses = json.loads(server.stdout.readline())
         except BaseException:  # The next program would get this one's answers.
-            if child:
-                os.kill(child, signal.SIGKILL)
+            for child in children:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(child, signal.SIGKILL)
             server.kill()
             _server.cache_clear()
             raise
-        texts = [Path(path).read_text(errors="replace") for path in outputs.values()]
-    return subprocess.CompletedProcess(arguments, status, *texts)
+        return [
+            subprocess.CompletedProcess(each["arguments"], status, *map(_text, each["outputs"]))
+            for each, status in zip(requests, statuses, strict=True)
+        ]
+
+
+def _text(path):
+    return Path(path).read_text(errors="replace")
 
 
 def framework_of(program):

@@ -2,11 +2,9 @@
 
 import contextlib
 import json
-import os
 import socket
-import subprocess
-import sys
-import tempfile
+
+from tests.support.forks import TENSORFLOW, run_together
 
 
 def _loopback_addresses(count):
@@ -15,17 +13,13 @@ def _loopback_addresses(count):
         return [f"127.0.0.1:{each.getsockname()[1]}" for each in sockets]
 
 
-def run_workers(count, arguments_of, timeout=280):
+def run_workers(count, arguments_of):
     """Each worker's exit status and output. `arguments_of(index)` gives its arguments to Python."""
     cluster = {"worker": _loopback_addresses(count)}
-    with contextlib.ExitStack() as stack:
-        workers = []
-        for index in range(count):
-            config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}})
-            environment = {**os.environ, "TF_CONFIG": config} if count > 1 else None
-            log = stack.enter_context(tempfile.TemporaryFile("w+"))
-            command = [sys.executable, *map(str, arguments_of(index))]
-            process = stack.enter_context(subprocess.Popen(command, env=environment, stdout=log, stderr=log))
-            stack.callback(process.kill)
-            workers.append((process, log))
-        return [(process.wait(timeout), log.seek(0) or log.read()) for process, log in workers]
+
+    def variables(index):
+        config = {"cluster": cluster, "task": {"type": "worker", "index": index}}
+        return {"TF_CONFIG": json.dumps(config)} if count > 1 else {}
+
+    workers = run_together(TENSORFLOW, [(arguments_of(index), variables(index)) for index in range(count)])
+    return [(done.returncode, done.stdout + done.stderr) for done in workers]

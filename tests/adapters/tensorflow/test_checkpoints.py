@@ -8,7 +8,7 @@ from petastorm_repeat import make_batch_reader, make_parquet_dataset, make_petas
 from petastorm_repeat._operators import batch, shuffle
 from petastorm_repeat.predicates import in_lambda
 from tests.support.datasets import assert_exact_epochs, ids_of, write_ids
-from tests.support.processes import run_python
+from tests.support.forks import TENSORFLOW, run_forked
 from tests.support.resuming import assert_resumes_everywhere
 
 pytestmark = pytest.mark.slow
@@ -81,13 +81,13 @@ def test_an_unseeded_iterator_restores_in_a_new_process(url, tmp_path):
     iterator = iter(long_chain(url))
     head = ids_of(itertools.islice(iterator, 2))
     path = tf.train.Checkpoint(data=iterator).write(str(tmp_path / "saved"))
-    result = run_python(f"""
-        from tests.adapters.tensorflow.test_checkpoints import ids_of, long_chain, tf
-        iterator = iter(long_chain({url!r}))
-        tf.train.Checkpoint(data=iterator).read({path!r})
-        print(ids_of(iterator))
-    """)
-    rest = json.loads(result.stdout)
+    (tmp_path / "restore.py").write_text(f"""
+from tests.adapters.tensorflow.test_checkpoints import ids_of, long_chain, tf
+iterator = iter(long_chain({url!r}))
+tf.train.Checkpoint(data=iterator).read({path!r})
+print(ids_of(iterator))
+""")
+    rest = json.loads(run_forked(TENSORFLOW, tmp_path / "restore.py").stdout)
     assert rest == ids_of(iterator)
     assert_exact_epochs(head + rest, [row for row in range(13) if row != 5], 2)
 
