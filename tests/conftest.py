@@ -16,11 +16,12 @@ pytest_plugins = ["tests.support.reads", "tests.support.seeds"]
 
 ROOT = Path(__file__).parent.parent
 IS_LEGACY = importlib.util.find_spec("petastorm") is not None
-# These import PyTorch, which the legacy environment lacks.
+# These import PyTorch or a table format, which the legacy environment lacks.
 collect_ignore_glob = (
     [
         "adapters/torch/*",
         "histories/*",
+        "project/test_benchmark.py",
         "tables/*",
         "trainers/*",
         "*/test_torch.py",
