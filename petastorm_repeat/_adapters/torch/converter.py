@@ -5,9 +5,12 @@ from __future__ import annotations
 import copy
 from collections import ChainMap
 from collections.abc import Callable, Container, Mapping, Sequence
+from functools import partial
+from operator import itemgetter
 from typing import Any, Literal
 
 import numpy as np
+import torch
 
 from petastorm_repeat._adapters.torch.garbage import fewer_collections
 from petastorm_repeat._adapters.torch.values import (
@@ -79,20 +82,25 @@ class TorchConverter:
                 form = Form(field, promotions, name in output.ragged_fields, paddings.get(name))
                 self._forms[step][name] = form
 
-    def __call__(self, block: Block) -> list[Any]:
+    def __call__(self, block: Block) -> Sequence[Any]:
         if self._added:
             block = block.with_columns({name: np.zeros(block.num_rows, bool) for name in self._added})
-        size = self._batch_size
+        size, count = self._batch_size, -(-block.num_rows // self._batch_size)
+        batches: Sequence[Any]
         if self.kind == "rows":
-            batches = block.map_batches(lambda rows: self._dicts(rows, row_cells, rows.num_rows), size)
+            batches = block.map_batches(
+                lambda rows: self._dicts(rows, row_cells, partial(as_dicts, count=rows.num_rows)), size
+            )
+        elif self.kind == "arrays":
+            batches = self._dicts(block, partial(array_batches, size=size), partial(as_dicts, count=count))
         else:
-            convert = tensor_batches if self.kind == "tensors" else array_batches
-            count = -(-block.num_rows // size)
             with fewer_collections():
-                batches = self._dicts(block, lambda column, form: convert(column, form, size), count)
+                batches = self._dicts(
+                    block, partial(tensor_batches, size=size), partial(_Batches, size, count)
+                )
         if self._collate_fn is not None:
             batches = list(map(self._collate_fn, batches))
-        return map_nested(_pinned, batches) if self._pins else batches
+        return map_nested(_pinned, list(batches)) if self._pins else batches
 
     def only(self, names: Container[str]) -> TorchConverter:
         """The converter that leaves the other fields out."""
@@ -103,13 +111,36 @@ class TorchConverter:
         }
         return narrow
 
-    def _dicts(self, block: Block, convert: Callable[[Any, Form], Sequence[Any]], count: int) -> list[Any]:
-        """`convert` makes `count` values of a column: one for each row, or for each batch."""
-        steps = {}
-        for step, forms in self._forms.items():
-            columns = {name: convert(block.columns[form.field.name], form) for name, form in forms.items()}
-            steps[step] = as_dicts(columns, count)
-        return steps[None] if None in steps else as_dicts(steps, count)
+    def _dicts(self, block: Block, convert: Callable[[Any, Form], Any], join: Callable[[Any], Any]) -> Any:
+        """`convert` makes a value of a column for each row or batch, and `join` makes dicts of those."""
+        steps = {
+            step: join({name: convert(block.columns[form.field.name], form) for name, form in forms.items()})
+            for step, forms in self._forms.items()
+        }
+        return steps[None] if None in steps else join(steps)
+
+
+class _Batches(Sequence[dict[Any, Any]]):
+    """Each tensor over an array is made as its batch is taken.
+
+    To free one that has waited in the read-ahead takes the consumer as long as to make and free a new one.
+    """
+
+    def __init__(self, size: int, count: int, columns: Mapping[Any, Any]):
+        self._size, self._count, self._names = size, count, dict.fromkeys(columns)
+        self._arrays = {name: each for name, each in columns.items() if isinstance(each, np.ndarray)}
+        self._others = [(name, each) for name, each in columns.items() if name not in self._arrays]
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: Any) -> Any:
+        start, batch = range(self._count)[index] * self._size, self._names.copy()
+        parts = map(itemgetter(slice(start, start + self._size)), self._arrays.values())
+        batch.update(zip(self._arrays, map(torch.from_numpy, parts), strict=True))
+        for name, batches in self._others:
+            batch[name] = batches[index]
+        return batch
 
 
 def _fields_by_step(output: Output) -> dict[int | None, dict[str, UnischemaField]]:

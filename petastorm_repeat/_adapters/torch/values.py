@@ -64,14 +64,17 @@ class Form:
         return Form(as_returned(column, self.field), self.promotions, self.is_ragged)
 
 
-def tensor_batches(column: Column, form: Form, size: int) -> list[Any]:
+def tensor_batches(column: Column, form: Form, size: int) -> list[Any] | np.ndarray:
     """Each batch is a tensor for numbers and times, a dict for structs, and a list of rows for the rest.
 
+    Numbers of one shape stay an array of all the rows, which `split_tensors` would cut.
     Tensors are made over an Arrow column's own memory, so the column must be nobody else's.
     """
     is_arrow = not isinstance(column, np.ndarray)
     if not is_arrow and column.dtype == object and size < len(column):
-        return each_batch(lambda batch: tensor_batches(batch, form, size)[0], column, size)
+        return each_batch(
+            lambda batch: split_tensors(tensor_batches(batch, form, size), size)[0], column, size
+        )
     if (form := form.of(column)).is_stacked:
         return _number_batches(column, form, size, is_arrow)
     name = form.field.name
@@ -137,7 +140,7 @@ def map_nested(function: Callable[[Any], Any], value: Any) -> Any:
     return function(value)
 
 
-def _number_batches(column: Column, form: Form, size: int, is_arrow: bool) -> list[torch.Tensor]:
+def _number_batches(column: Column, form: Form, size: int, is_arrow: bool) -> list[Any] | np.ndarray:
     shapes = None
     if None in form.leaf.shape:
         cells = leaf_cells(column, form.leaf)
@@ -147,13 +150,12 @@ def _number_batches(column: Column, form: Form, size: int, is_arrow: bool) -> li
     values = _promoted(values, form.promotions)
     values = in_place(values) if is_arrow else np.require(values, requirements=["C", "W"])
     if shapes is None:
-        return _split(values, size)
+        return values
     return _tensors(map(np.ndarray.reshape, pieces(values, offsets_of(shapes.prod(axis=1))), shapes.tolist()))
 
 
-def _split(values: np.ndarray, size: int) -> list[torch.Tensor]:
-    count, rest = divmod(len(values), size)
-    return _tensors(slices(values, size) if rest else values.reshape(count, size, *values.shape[1:]))
+def split_tensors(values: list[Any] | np.ndarray, size: int) -> list[Any]:
+    return _tensors(slices(values, size)) if isinstance(values, np.ndarray) else values
 
 
 def _tensors(batches: Iterable[np.ndarray]) -> list[torch.Tensor]:
@@ -171,7 +173,7 @@ def _arrow_batches(array: pa.Array, to: Promotions, size: int) -> list[Any]:
         return slices(_entries(array, to), size)
     values = in_place(_promoted(values, to))
     if offsets is None:
-        return _split(values, size)
+        return split_tensors(values, size)
     batches = _tensors(pieces(values, np.append(offsets[:-1:size], offsets[-1])))
     # The "safe" split would make autograd take a change to one row for a change to all of them.
     rows = map(torch.Tensor.unsafe_split_with_sizes, batches, slices(np.diff(offsets).tolist(), size))
