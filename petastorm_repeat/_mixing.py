@@ -17,7 +17,6 @@ from petastorm_repeat._runtime.pipeline import Output, Pipeline
 from petastorm_repeat._runtime.pool import Pool
 from petastorm_repeat._runtime.runtime import Runtime
 
-# These are part of a seed's order, with bucket_by in make_parquet_dataset.
 _WINDOW_BYTES = 32 << 20
 _MOST_UNSIZED_ROWS = 1 << 16
 _LEAST_ROUNDS = 8
@@ -71,7 +70,9 @@ def open_mixture(
     ]
     source = MixtureSource(ingredients, rows, set(output.arrow_types) if is_stored else ())
     counts = apportioned(rows, weights)
-    window_rows = max(min(map(_rows_at_once, pipelines.values())), _LEAST_ROUNDS * shard.virtual)
+    window_rows = max(
+        min(_rows_at_once(each, limit) for each in pipelines.values()), _LEAST_ROUNDS * shard.virtual
+    )
     seeds, parents = (
         tuple(each.clock.given_seed for each in runtimes.values()),
         tuple(each.pipeline.order for each in ingredients),
@@ -149,11 +150,11 @@ def _output(outputs: Sequence[Output]) -> Output:
     )
 
 
-def _rows_at_once(pipeline: Pipeline) -> int:
+def _rows_at_once(pipeline: Pipeline, limit: int) -> int:
     """A mixture's window holds finished rows, so it is small where their size is not known."""
     return min(
         [
-            int(_WINDOW_BYTES / pipeline.finished_bytes_per_row),
+            int(min(_WINDOW_BYTES, limit // 64) / pipeline.finished_bytes_per_row),
             *(min(op.max_rows, _MOST_UNSIZED_ROWS) for op in _operators(pipeline) if not op.knows_row_bytes),
         ]
     )

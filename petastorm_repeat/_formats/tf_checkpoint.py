@@ -17,6 +17,7 @@ from petastorm_repeat._formats.ranges import upgrade_range
 from petastorm_repeat._formats.reader_state import check_table_version, read_iteration, write_iteration
 from petastorm_repeat._operators.base import PassOperator
 from petastorm_repeat._operators.batch import Batch
+from petastorm_repeat._operators.bucket import Bucket
 from petastorm_repeat._order.maps.shards import write_parts
 from petastorm_repeat._order.order import Order
 from petastorm_repeat._order.state import State
@@ -33,6 +34,8 @@ class CheckpointFormat:
         self._describe, self._order = describe, order
         stages = [list(operator.stored().values()) for operator in operators]
         self._pipeline = [batch is not None, batch and batch.size, write_parts(order.parts), stages]
+        if order.mixture is not None and any(isinstance(each, Bucket) for each in operators):
+            self._pipeline.append(order.mixture.window_rows)  # It sorts whole windows.
         self._current = self._fingerprint(VERSION)
 
     def write(self, token: str, state: State) -> bytes:

@@ -33,8 +33,8 @@ class Chunk(NamedTuple):
 class Gauge:
     """Sizes chunks by what the operators that follow have made of earlier ones."""
 
-    def __init__(self, operators: Sequence[BlockOperator], max_rows: int):
-        self._operators = operators
+    def __init__(self, operators: Sequence[BlockOperator], max_rows: int, most_bytes: int):
+        self._operators, self._most_bytes = operators, most_bytes
         self.is_guessing = not all(operator.knows_row_bytes for operator in operators)
         self._max_rows = min([max_rows, *(op.max_rows for op in operators)])
         self._rows_seen, self._made_per_row = 0, 0.0
@@ -54,7 +54,7 @@ class Gauge:
         return max(estimate, self._made_per_row, 1)
 
     def chunk_rows(self, estimate: float, columns: int) -> int:
-        nbytes = _CHUNK_BYTES * min(max(columns / _WIDE_COLUMNS, 1), _WIDE_FACTOR)
+        nbytes = min(_CHUNK_BYTES * min(max(columns / _WIDE_COLUMNS, 1), _WIDE_FACTOR), self._most_bytes)
         rows = min(int(nbytes / self.row_bytes(estimate)), self._max_rows)
         return min(rows, _GROWTH * self._rows_seen) if self.is_guessing else rows
 

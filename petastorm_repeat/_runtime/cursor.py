@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from operator import attrgetter
@@ -230,19 +230,20 @@ class Cursor:
                 "A reader that can only be read in sequence cannot go back to where this iterator stood, "
                 "after a checkpoint, an interrupt or newer iterations. Use petastorm_repeat's own reader."
             )
-        gauge = Gauge(pipeline.after_shuffle, getattr(self._convert, "max_rows", BlockOperator.max_rows))
+        limit, max_rows = pipeline.memory_limit, getattr(self._convert, "max_rows", BlockOperator.max_rows)
+        gauge = Gauge(pipeline.after_shuffle, max_rows, limit // 32)
         finish = partial(_finish, pipeline, pool, gauge, self._convert)
+        supply = self._runtime.supply_for(pipeline, history.handed_over)
+        reads_on = self._reads_on and pool.kind != "dummy" and history.handed_over.passes == 1
         chunks = read_chunks(
-            history, pool, gauge, self._peek_rows, self._runtime.supply_for(pipeline, history.handed_over)
+            history, pool, gauge, self._peek_rows, supply, self._runtime.read_on if reads_on else None
         )
-        if self._reads_on:
-            chunks = _then(chunks, partial(self._runtime.read_on, pipeline, history.handed_over))
         jobs = (
             Job(partial(finish, chunk), chunk.nbytes, attrgetter("nbytes"), gauge.is_guessing)
             for chunk in chunks
         )
         most = self._runtime.max_queued_chunks
-        ahead = self._ahead = ReadAhead(pool, jobs, most, pipeline.memory_limit // 8, _SLACK_BYTES)
+        ahead = self._ahead = ReadAhead(pool, jobs, most, limit // 8, min(_SLACK_BYTES, limit // 64))
         return ahead
 
     def _renew_lock(self) -> None:
@@ -250,11 +251,6 @@ class Cursor:
             _never_closed.append(self._ahead)
         self._lock, self._ahead = threading.RLock(), None
         renew_after_fork(self, Cursor._renew_lock)
-
-
-def _then(chunks: Iterator[Chunk], call: Callable[[], None]) -> Generator[Chunk, None, None]:
-    yield from chunks
-    call()
 
 
 def _finish(pipeline: Pipeline, pool: Pool, gauge: Gauge, convert: Converter, chunk: Chunk) -> _Finished:

@@ -10,14 +10,14 @@ from petastorm_repeat._sources.base import RowGroups
 
 _MOST_VIRTUAL_SHARDS = 32
 # A shard that starts inside a row group decodes the rows before it too, so few shards share a group.
-_SHARDS_IN_A_GROUP = 4
+_SHARDS_IN_A_GROUP = 2
 
 
 class Allotment(NamedTuple):
     """A source's part of the memory for open groups."""
 
     stream_bytes: int  # for each of the places that it is read from
-    keeps_all: bool  # All its groups fit, so each is decoded once, whoever wants its rows.
+    keeps_all: bool  # All its groups fit, so each is decoded once, for all its shards and epochs.
 
 
 class _Need(NamedTuple):
@@ -27,6 +27,11 @@ class _Need(NamedTuple):
 
     def of(self, streams: int) -> int:
         return min(streams * self.stream_bytes, self.total_bytes)
+
+
+def held_bytes(decoded: int) -> int:
+    """What decoded rows take of the process's memory, as measured with Arrow's allocator."""
+    return decoded * 3 // 2
 
 
 def open_groups_bytes(limit: int) -> int:
@@ -64,7 +69,7 @@ def _need(pipeline: Pipeline) -> _Need:
     if not isinstance(source, RowGroups) or not source.units.total_rows:
         return _Need()
     size, total = source.footprint
-    stream = min(size.decoded, size.decoder)
+    stream, total = min(held_bytes(size.decoded), size.decoder), held_bytes(total)
     if samples is not None:  # A sample may reach into the next group, and what lies between is kept.
         stream = 2 * (stream + samples.spread * total // source.units.total_rows)
     return _Need(stream, total, int((source.units.rows > 0).sum()))

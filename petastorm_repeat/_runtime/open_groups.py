@@ -15,7 +15,7 @@ from functools import partial
 
 from petastorm_repeat._columns import Block
 from petastorm_repeat._order.addresses import Span
-from petastorm_repeat._runtime.memory import Allotment
+from petastorm_repeat._runtime.memory import Allotment, held_bytes
 from petastorm_repeat._runtime.spill import SpillFile
 from petastorm_repeat._sharing import Once
 from petastorm_repeat._sources.base import NO_ROWS, RowGroups, Rows, Source
@@ -24,7 +24,7 @@ from petastorm_repeat._sources.limits import Pace, TooLarge, span_limit
 Blocks = Callable[[Pace], Generator[Block, None, None]]  # a group's rows, from its first
 
 _MOST_OPEN_FILES = 128
-_MOST_DECODINGS = 4  # of one group for one stream. With more, a temporary file is faster.
+_MOST_DECODINGS = 8  # of one group for one stream. With more, a temporary file is faster.
 _DISK_PER_MEMORY = 8  # The temporary file's cap, in memory limits.
 _LEAST_STEP_ROWS = 1 << 15
 
@@ -32,8 +32,9 @@ _LEAST_STEP_ROWS = 1 << 15
 class _Reading:
     """One stream's way through one group. Its requests are served in turn."""
 
-    def __init__(self, blocks: Blocks, step_rows: int):
-        self._pace, self._step_rows = Pace(), step_rows
+    def __init__(self, blocks: Blocks, step_rows: int, *, copies_end: bool = False):
+        """With `copies_end`, the last two windows do not keep the group alive while the next is read."""
+        self._pace, self._step_rows, self._copies_end = Pace(), step_rows, copies_end
         self._blocks, self._position = blocks(self._pace), 0
         self._held: deque[tuple[int, Block]] = deque()  # each with the number of its first row
 
@@ -56,7 +57,8 @@ class _Reading:
         if not later:
             self._blocks.close()
         is_whole = self._position >= wanted.stop or nbytes <= most_bytes
-        return Block.concat(parts or [NO_ROWS]) if is_whole else None
+        rows = Block.concat(parts or [NO_ROWS]) if is_whole else None
+        return rows.compacted() if rows and self._copies_end and len(later) <= len(wanted) else rows
 
 
 @dataclass
@@ -78,7 +80,7 @@ class OpenGroups:
         self._allotments, self._limit, self._streams = allotments, limit, streams
         self._parts: dict[Hashable, dict[int, _Part]] = {}  # of each stream, by unit
         self._wholes: weakref.WeakValueDictionary[Hashable, Once[Block]] = weakref.WeakValueDictionary()
-        self._kept: dict[Hashable, tuple[Once[Block], int]] = {}  # with how many rows are yet to be wanted
+        self._kept: set[Once[Block]] = set()  # for as long as this lives
         self._latest_load: Once | None = None
         self._spill = SpillFile()
 
@@ -110,29 +112,24 @@ class OpenGroups:
             self._latest_load, part.must_load = request, False
         if later:
             parts[unit], part.rows = part, range(later.start, part.rows.stop)
-        if kept := self._kept.pop((source, unit), None):
-            self._kept.update(
-                {(source, unit): (kept[0], left)} if (left := kept[1] - len(wanted)) > 0 else {}
-            )
         return lambda: source.finished(request(), span)
 
     def _open(self, source: RowGroups, unit: int, rows: range, span_rows: int, among: int) -> _Part:
         size, allotment, total = source.size_of(unit), self._allotments[source], int(source.units.rows[unit])
-        room, row_bytes = allotment.stream_bytes // among, max(size.decoded / total, 1)
+        room, row_bytes = allotment.stream_bytes // among, max(held_bytes(size.decoded) / total, 1)
         step = max(int(min(room, span_limit(self._limit)) / 8 / row_bytes), min(span_rows, _LEAST_STEP_ROWS))
         pieces = partial(source.pieces, unit, max(room - size.decoder, 0), self._streams)
         is_small = size.decoded <= span_limit(self._limit)
-        keeps = allotment.keeps_all and (is_small or self._streams > 1)
-        # Twice, since the last windows of a group keep all of it alive while the next is read.
-        if keeps or (is_small and 2 * size.decoded <= room):
-            whole = self._whole(source, unit, 3 * max(size.decoded, room // 2) // 2)
+        keeps = allotment.keeps_all and self._streams > 1
+        if keeps or (is_small and held_bytes(size.decoded) <= room):
+            whole = self._whole(source, unit, max(held_bytes(size.decoded), room))
             if keeps:
-                self._kept.setdefault((source, unit), (whole, total))
-            return _Part(rows, _Reading(partial(_whole_or_pieces, whole, pieces), step))
+                self._kept.add(whole)
+            return _Part(rows, _Reading(partial(_whole_or_pieces, whole, pieces), step, copies_end=not keeps))
         others = [part for parts in self._parts.values() for part in parts.values()]
         has_file = sum(part.files for part in others) < _MOST_OPEN_FILES
         may_stay_open = (size.decoder <= room and has_file) or len(rows) == span_rows or self._streams == 1
-        if may_stay_open and (size.decoder < size.decoded or not is_small):
+        if may_stay_open and (size.decoder < held_bytes(size.decoded) or not is_small):
             return _Part(rows, _Reading(pieces, step), files=1)
         # The rows are decoded at once, and wait in memory or on disk. What has no room is decoded again.
         nbytes = int(len(rows) * row_bytes)

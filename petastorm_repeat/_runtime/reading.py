@@ -29,12 +29,17 @@ _EMPTY_PASSES_BY_CHANCE = 100
 
 
 def read_chunks(
-    history: History, pool: Pool, gauge: Gauge, peek_rows: int, begun: Supply | None
+    history: History,
+    pool: Pool,
+    gauge: Gauge,
+    peek_rows: int,
+    supply: Supply,
+    at_end: Callable[[Supply], None] | None,
 ) -> Generator[Chunk, None, None]:
     """From where the history's consumer stands. A chunk ends with the element that completes a peek."""
     pipeline, state = history.pipeline, history.handed_over
     chunker, empty_passes = Chunker(pipeline.batch, gauge, state, peek_rows), 0
-    with contextlib.closing(begun or Supply(pipeline, pool, state)) as supply:
+    with contextlib.closing(supply):
         while (state := chunker.state).has_pass and empty_passes <= _empty_passes_allowed(pipeline, state):
             plan = pipeline.plan(state)
             blocks = timed(_read_pass(history, plan, state, supply), "shuffle", pool.meter)
@@ -44,6 +49,8 @@ def read_chunks(
                 raise _miscounted("A pass", plan.rows, rows)
             empty_passes = 0 if rows or state.pass_number < len(state.remaining) else empty_passes + 1
             yield from chunker.end_pass()
+        if at_end is not None:
+            at_end(supply)
     yield from chunker.end()
 
 

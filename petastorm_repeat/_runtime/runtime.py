@@ -75,18 +75,18 @@ class Runtime:
         self._latest, self._latest_uses_clock = history, uses_clock
         return history
 
-    def read_on(self, pipeline: Pipeline, state: State) -> None:
-        """Begin to read the epoch after that loop, for whichever loop comes next."""
-        if self.pool.kind != "dummy" and state.passes == 1:
-            self._next_epoch = Supply.following(pipeline, self.pool, state)
+    def read_on(self, supply: Supply) -> None:
+        """Begin to read the following epoch, for whichever loop comes next."""
+        self._next_epoch = supply.following()
 
-    def supply_for(self, pipeline: Pipeline, state: State) -> Supply | None:
+    def supply_for(self, pipeline: Pipeline, state: State) -> Supply:
         """What `read_on` has begun, if it is this loop's. Otherwise that is dropped."""
-        supply = vars(self).pop("_next_epoch", None)  # In one step, so that only one loop gets it.
-        if supply is None or supply.serves(pipeline, state):
-            return supply
-        supply.close()
-        return None
+        begun = vars(self).pop("_next_epoch", None)  # In one step, so that only one loop gets it.
+        if begun is not None and begun.serves(pipeline, state):
+            return begun
+        if begun is not None:
+            begun.close()
+        return Supply(pipeline, self.pool, state)
 
     def rest_after(self, consumed: int, otherwise: Reading) -> State:
         """What follows that many rows of the latest iteration that has come so far, whoever made it."""

@@ -22,8 +22,9 @@ from petastorm_repeat._runtime.read_ahead import Job, ReadAhead, Ready
 class Supply:
     """The next window is read while this one is consumed."""
 
-    def __init__(self, pipeline: Pipeline, pool: Pool, state: State):
-        self._pipeline, self._state, self._pid = pipeline, state, os.getpid()
+    def __init__(self, pipeline: Pipeline, pool: Pool, state: State, loader: Loader | None = None):
+        self._pipeline, self._pool, self._state, self._pid = pipeline, pool, state, os.getpid()
+        self._loader: Loader | None = loader or Loader(pipeline, pool)
         order, jobs, nbytes = pipeline.order, 4 * pool.threads, 0.0
         for each in sources_of(pipeline):
             units, shuffle = each.order.units, each.order.shuffle
@@ -35,12 +36,13 @@ class Supply:
             jobs, nbytes = jobs + 4 * order.streams, nbytes + rows * each.bytes_per_row
         # With one stream, the spans are whole row groups, and no open groups need the memory.
         ceiling = pipeline.memory_limit // (4 if order.streams == 1 else 16)
-        self._ahead: ReadAhead = ReadAhead(pool, _jobs(pipeline, pool, state), jobs, ceiling, int(nbytes))
+        self._ahead: ReadAhead = ReadAhead(
+            pool, _jobs(pipeline, self._loader, state), jobs, ceiling, int(nbytes)
+        )
 
-    @classmethod
-    def following(cls, pipeline: Pipeline, pool: Pool, state: State) -> Supply:
-        """That of the epoch after a loop of one pass. It begins to read at once."""
-        supply = cls(pipeline, pool, replace(state.after(1), passes=1))
+    def following(self) -> Supply:
+        """That of the next epoch, once this one's single pass has been read. It begins to read at once."""
+        supply = Supply(self._pipeline, self._pool, replace(self._state.after(1), passes=1), self._loader)
         supply._ahead.start()
         return supply
 
@@ -61,13 +63,13 @@ class Supply:
             yield item
 
     def close(self) -> None:
+        self._loader = None
         if self._pid == os.getpid():  # After a fork, its lock may be held by a thread that is not there.
             self._ahead.close()
 
 
-def _jobs(pipeline: Pipeline, pool: Pool, state: State) -> Iterator[Job | Ready]:
+def _jobs(pipeline: Pipeline, loader: Loader, state: State) -> Iterator[Job | Ready]:
     """Each window's jobs, and then the window itself. None ends a range."""
-    loader = Loader(pipeline, pool)
     while state.has_pass:
         ranges = between(pipeline.plan(state).ranges, first_row(pipeline, state))
         for wanted in _stored_ranges(pipeline, ranges):

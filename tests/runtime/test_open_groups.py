@@ -33,8 +33,8 @@ WAYS = {
     "all kept": (1000, True, 5),
     "whole": (1000, False, 5),
     "decoder": (10, False, 5),
-    "loaded": (140, False, 1000),
-    "decoded again": (35, False, 1000),
+    "loaded": (190, False, 1000),
+    "decoded again": (45, False, 1000),
     "spilled": (1, False, 1000),
 }
 SAMPLES = {
@@ -158,6 +158,10 @@ def test_shards_that_lie_in_one_group_share_it(tmp_path, monkeypatch, shuffle):
     with make_batch_reader(url, virtual_shards=32, batch_size=1000, **options) as reader:
         assert sorted(ids_of(reader)) == list(range(300_000))
     assert opened == {0: 1, 1: 1, 2: 1}
+    opened.clear()
+    with make_parquet_loader(url, 1000) as loader:
+        assert [sorted(ids_of(loader)) for _ in range(3)] == [list(range(300_000))] * 3
+    assert opened == {0: 1, 1: 1, 2: 1}
 
 
 @pytest.fixture(scope="module")
@@ -171,17 +175,17 @@ def shards_of(loader):
 
 
 def test_the_loader_takes_the_shards_that_fit_and_a_state_keeps_its_own(wide):
-    limits = {2 << 30: 32, 64 * MB: 32, 40 * MB: 8, 10 * MB: 2, MB: 1}
+    limits = {2 << 30: 32, 96 * MB: 32, 60 * MB: 8, 15 * MB: 2, MB: 1}
     assert {limit: shards_of(make_parquet_loader(wide, 10, memory_limit=limit)) for limit in limits} == limits
     by_ranks = [
-        make_parquet_loader(wide, 10, memory_limit=40 * MB, cur_shard=0, shard_count=n) for n in (2, 3, 5, 16)
+        make_parquet_loader(wide, 10, memory_limit=60 * MB, cur_shard=0, shard_count=n) for n in (2, 3, 5, 16)
     ]
     assert list(map(shards_of, by_ranks)) == [8, 6, 10, 16]
     assert shards_of(make_parquet_loader(wide, 10, memory_limit=10 * MB, schema_fields=["id"])) == 32
 
     with (
         make_parquet_loader(wide, 5000) as large,
-        make_parquet_loader(wide, 5000, memory_limit=40 * MB) as small,
+        make_parquet_loader(wide, 5000, memory_limit=60 * MB) as small,
     ):
         expected = ids_of(large)
         small.load_state_dict(large.state_dict(consumed=100_000))

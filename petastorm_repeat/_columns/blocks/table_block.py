@@ -59,6 +59,15 @@ class TableBlock(Block):
         table = own.table.slice(min(start, self.num_rows), others.num_rows)
         return TableBlock(_Columns(own.names, own.widths, table, others), others.num_rows)
 
+    def compacted(self) -> Block:
+        if self.num_rows < 2:
+            return super().compacted()
+        own = self.columns
+        table = pa.concat_tables(
+            [own.table[:1], own.table[1:]]
+        ).combine_chunks()  # One chunk would not be copied.
+        return TableBlock(replace(own, table=table, others=own.others.compacted()), self.num_rows)
+
     def select(self, names: Iterable[str]) -> Block:
         own, names = self.columns, tuple(dict.fromkeys(names))
         if own.widths.keys() - names:

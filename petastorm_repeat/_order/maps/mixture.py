@@ -51,7 +51,7 @@ class Mixture:
     seeds: tuple[int | None, ...]  # None takes one from the mixture's.
     counts: tuple[int, ...]  # of each source, in an epoch
     virtual: int
-    window_rows: int  # over all workers. No order depends on it.
+    window_rows: int  # over all workers
 
     def windows(self, order: GlobalEpoch, first: int, last: int) -> Iterator[Window]:
         """Those that hold the worker's rows `first` to `last`, counted from the start of the epoch."""

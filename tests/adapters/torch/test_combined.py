@@ -198,10 +198,10 @@ def test_a_transform_of_batches_may_drop_rows_only_where_no_length_is_promised(u
 
 def test_the_next_epoch_is_read_before_it_is_asked_for(url, monkeypatch):
     reads, read = threading.Semaphore(0), Manifest.read
-    dummy = make_parquet_loader(url, 7, reader_pool_type="dummy")
+    dummy = make_parquet_loader(url, 7, virtual_shards=1, reader_pool_type="dummy")
     epochs = [ids_of(dummy) for _ in range(6)]
     monkeypatch.setattr(Manifest, "read", lambda *given: (read(*given), reads.release())[0])
-    with make_parquet_loader(url, 7) as loader:
+    with make_parquet_loader(url, 7, virtual_shards=1) as loader:
         assert ids_of(loader) == epochs[0]
         assert all(reads.acquire(timeout=60) for _ in range(2 * len(SIZES)))
         monkeypatch.setattr(Manifest, "read", lambda *_: 1 / 0)
