@@ -115,7 +115,7 @@ def _permuted(window: Window, meter: Meter) -> np.ndarray:
     assert window.permutation is not None
     with Timing("shuffle", meter):
         rows = window.stop - window.start
-        return window.permutation(rows).astype(np.uint32 if rows < 2**32 else np.int64)
+        return window.permutation(rows).astype(np.uint32 if rows < 2**32 else np.int64, copy=False)
 
 
 def _load(of: Ingredient, meter: Meter, read: Callable[[], Rows]) -> Rows:

@@ -71,20 +71,24 @@ def _cut(
 def _permutation(
     order: GlobalEpoch, shards: Sequence[int], lengths: Sequence[int], first_round: int, size: int, rows: int
 ) -> np.ndarray:
-    table, first = np.zeros((len(shards), lengths[0]), np.int64), 0
+    table, first = np.zeros((len(shards), lengths[0]), np.uint32 if rows < 2**32 else np.int64), 0
     for turn, (shard, length) in enumerate(zip(shards, lengths, strict=True)):
         stream = bits(Purpose.TURNS, order.seed, order.epoch, shard).advance(first_round)
-        table[turn, :length], first = first + _shuffled(length, size, stream), first + length
+        table[turn, :length], first = _shuffled(first, length, size, stream), first + length
     return table.T.ravel()[:rows]
 
 
-def _shuffled(length: int, size: int, stream: np.random.BitGenerator) -> np.ndarray:
+def _shuffled(first: int, length: int, size: int, stream: np.random.BitGenerator) -> np.ndarray:
     """Sorts a random number for each row. Its place fills the low bits, so no two are equal."""
     if size == 1:
-        return np.arange(length)
+        return np.arange(first, first + length)
     runs, mask = -(-length // size), np.uint64((1 << size.bit_length()) - 1)
     places = np.arange(min(size, length), dtype=np.uint64)
-    keys = (stream.random_raw(runs * len(places)) & ~mask).reshape(runs, len(places)) | places
+    keys = stream.random_raw((runs, len(places)))
+    keys &= ~mask
+    keys |= places
     keys.ravel()[length:] = ~np.uint64(0)  # What fills the last run is sorted to its end.
     keys.sort()
-    return ((keys & mask).view(np.int64) + np.arange(runs)[:, None] * size).ravel()[:length]
+    keys &= mask
+    keys += np.arange(first, first + runs * size, size, dtype=np.uint64)[:, None]
+    return keys.ravel()[:length]
