@@ -1,6 +1,7 @@
 """Two processes train one model with DistributedDataParallel on gloo, and each epoch is exact across them.
 
-Run with no arguments, it writes a small dataset, starts the workers locally, and merges their reports.
+Run with no arguments, it writes a small dataset and starts the ranks locally. They stop inside an epoch, start
+again from their checkpoint, and save reports that are then merged.
 """
 
 import os
@@ -14,34 +15,48 @@ import pyarrow.parquet as pq
 import torch
 import torch.distributed as dist
 
-from petastorm_repeat import EpochValidator, make_reader
-from petastorm_repeat.pytorch import DataLoader
+from petastorm_repeat import EpochValidator
+from petastorm_repeat.pytorch import make_parquet_loader
 from petastorm_repeat.validation import EpochReport
 
 WORKERS, EPOCHS, ROWS, BATCH_SIZE = 2, 3, 1009, 24
 
 
-def train(rank, url, folder):
-    dist.init_process_group("gloo", Path(folder, "rendezvous").as_uri(), rank=rank, world_size=WORKERS)
+def train(rank, url, folder, stop_at=None):
+    # Under torchrun, this is just init_process_group().
+    rendezvous = Path(folder, f"rendezvous-{stop_at is None}").as_uri()
+    dist.init_process_group("gloo", rendezvous, rank=rank, world_size=WORKERS)
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    # Shards of 505 and 504 rows would make 22 and 21 batches, and one worker would wait for ever.
-    reader = make_reader(
-        url, seed=0, cur_shard=rank, shard_count=WORKERS, shard_remainder="pad", reshard_each_epoch=True
-    )
-    validator = EpochValidator("id", expected=reader)
-    with DataLoader(reader, BATCH_SIZE, shuffling_queue_capacity=200) as loader:
-        for epoch in range(EPOCHS):
-            reader.set_epoch(epoch)
-            for batch in validator.watch(loader):
-                errors = model(batch["x"][:, None])[:, 0] - batch["y"]
-                loss = (errors**2 * (batch["is_padding"] == 0)).sum() / BATCH_SIZE
-                optimizer.zero_grad()
-                loss.backward()
-                optimizer.step()
-    validator.report().save(Path(folder, f"report-{rank}.parquet"))
+    with make_parquet_loader(url, BATCH_SIZE) as loader:
+        run(rank, model, optimizer, loader, folder, stop_at)
     dist.barrier()
     dist.destroy_process_group()
+
+
+def run(rank, model, optimizer, loader, folder, stop_at):
+    # One rank's states of these serve all ranks. Each has a validator of its own.
+    parts = {"model": model, "optimizer": optimizer, "loader": loader}
+    checkpoint, checked = Path(folder, "checkpoint.pt"), Path(folder, f"validator-{rank}.pt")
+    if checkpoint.exists():
+        for name, state in torch.load(checkpoint).items():
+            parts[name].load_state_dict(state)
+    validator = EpochValidator("id", expected=loader.reader)
+    if checked.exists():
+        validator.load_state_dict(torch.load(checked))
+
+    for epoch in range(loader.epoch, EPOCHS):
+        for step, batch in enumerate(validator.watch(loader)):
+            loss = torch.nn.functional.mse_loss(model(batch["x"][:, None])[:, 0], batch["y"])
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            if (epoch, step) == stop_at:
+                if rank == 0:
+                    torch.save({name: part.state_dict() for name, part in parts.items()}, checkpoint)
+                torch.save(validator.state_dict(), checked)
+                return
+    validator.report().save(Path(folder, f"report-{rank}.parquet"))
     slope = model.module.weight.item()
     assert abs(slope - 3) < 0.1, f"the slope should be near 3, but is {slope}"
 
@@ -52,6 +67,7 @@ def main():
         x = np.random.default_rng(0).normal(size=ROWS).astype(np.float32)
         url = str(Path(folder, "data.parquet"))
         pq.write_table(pa.table({"id": np.arange(ROWS), "x": x, "y": 3 * x + 1}), url, row_group_size=150)
+        torch.multiprocessing.spawn(train, (url, folder, (1, 7)), nprocs=WORKERS)
         torch.multiprocessing.spawn(train, (url, folder), nprocs=WORKERS)
         report = EpochReport.merge(Path(folder, f"report-{rank}.parquet") for rank in range(WORKERS))
         print(report)
