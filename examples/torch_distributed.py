@@ -1,7 +1,7 @@
 """Two processes train one model with DistributedDataParallel on gloo, and each epoch is exact across them.
 
-Run with no arguments, it writes a small dataset and starts the ranks locally. They stop inside an epoch, start
-again from their checkpoint, and save reports that are then merged.
+Run with no arguments, it writes a small dataset and starts the ranks locally. They stop inside an epoch,
+start again from their checkpoint, and save reports that are then merged.
 """
 
 import os

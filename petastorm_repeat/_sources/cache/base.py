@@ -8,8 +8,9 @@ from typing import Any
 class CacheBase(abc.ABC):
     """Keeps row groups as they were read, before any predicate, transform or shuffle.
 
-    A reader calls `get` from several threads. Its keys are strings that change with the file and the
-    columns, and its values are `pyarrow.Table`s, which it never modifies.
+    Pass a subclass of your own as `Reader(..., cache=...)`. A reader calls `get` from several threads. Its
+    keys are strings that change with the file and the columns, and its values are `pyarrow.Table`s, which it
+    never modifies.
     """
 
     @abc.abstractmethod
