@@ -69,9 +69,10 @@ def make_parquet_loader(
 ) -> ParquetLoader:
     """Shuffled batches of a Parquet or Petastorm dataset, as dicts of tensors, on one rank or many.
 
-    Each loop is one exact epoch. A step holds the same rows on any number of ranks, if the batches of a step
-    add up to the same size, and one rank's state resumes all of them. The rank comes from torch.distributed,
-    even if that is set up later, unless you pass `cur_shard` and `shard_count`.
+    Each loop is one exact epoch. On any number of ranks that divides `virtual_shards`, a step holds the same
+    rows if its batches add up to the same size, and one rank's state resumes all ranks. The rank comes from
+    torch.distributed, even if that is set up later, unless you pass `cur_shard` and `shard_count`. Its
+    threads end with its `with` block, with `loader.reader.stop()`, or when it is garbage collected.
 
     Args:
         url: A folder, a file, a glob or a list of them, as URLs or paths. Or a table, as for `make_reader`.
@@ -80,11 +81,12 @@ def make_parquet_loader(
         batch_size: The rows in each batch of each rank.
         schema_fields: The fields to read, as for `make_reader`. None reads all. With an `NGram`, a batch is a
             dict from each step to its fields.
-        shuffle: False gives the order of storage, on a single rank.
+        shuffle: False gives the order of storage, on a single rank. `virtual_shards` is then the number of
+            ranks, so pass it if a state must resume on more.
         seed: Fixes the order of every epoch. It must be the same on all ranks.
-        drop_last: Drops the end of each epoch, so that every batch is full. Otherwise every row comes once,
-            and the ranks' last batches may differ in size. Every batch then has the field `is_padding`, which
-            is false unless `batch_size` is 1 on several ranks, or a reader's option asks for "pad".
+        drop_last: Drops the end of each epoch, so that every batch is full. Without it, every row comes once,
+            the ranks' last batches may differ in size, and each batch has the field `is_padding`. That is
+            false unless `batch_size` is 1 on several ranks, or a reader's option asks for "pad".
         collate_fn: Makes a batch of a list of row dicts. It runs in several threads at once.
         pin_memory: Puts the tensors in pinned memory, if there is a CUDA device.
         pad_value: Pads lists of numbers to each batch's longest. A dict gives each column its own value.

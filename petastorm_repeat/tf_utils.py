@@ -109,6 +109,7 @@ def make_parquet_dataset(
         shuffle_buffer_size: How many rows are shuffled at once. By default as many as fill 128 MB, counting
             all stored columns, so a smaller dataset is shuffled whole.
         shuffle_seed: The same seed gives the same batches. Each iteration of the dataset is a new epoch.
+            None draws one, or is 0 for a dict of locations on several workers, which need the same.
         num_parallel_reads: The reader's `workers_count`, by default this worker's share of the cores. It
             never changes the order.
         drop_final_batch: Drops the one short batch at the very end, and makes the batch dimension static.
@@ -166,6 +167,8 @@ def make_parquet_dataset(
     chosen = {"workers_count": None, **chosen, "num_epochs": num_epochs, "shuffle_buffer_size": buffer_size}
     if isinstance(url, Mapping) or weights is not None or rows_per_epoch is not None:
         chosen.setdefault("virtual_shards", None if shuffle else chosen.get("shard_count") or 1)
+        if chosen.get("seed") is None and chosen.get("shard_count") not in (None, 1):
+            chosen["seed"] = 0  # The workers share one order.
         reader = _open_for_training(url, weights, rows_per_epoch, schema_fields=schema_fields, **chosen)
     else:
         reader = make_reader(url, schema_fields, **chosen)

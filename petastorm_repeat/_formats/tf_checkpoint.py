@@ -53,7 +53,7 @@ class CheckpointFormat:
             raise ValueError(
                 "This iterator was restored from a checkpoint of other data, another shard, or other "
                 "options of the reader, shuffle() or batch(). Make the dataset as it was when the "
-                "checkpoint was written."
+                "checkpoint was written, in make_parquet_dataset with the same memory_limit too."
             )
         iteration = self._upgraded(iteration) if version == 1 else iteration
         return token, read_iteration(iteration, self._order).at(*position)

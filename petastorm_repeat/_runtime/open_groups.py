@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from petastorm_repeat._columns import Block
+from petastorm_repeat._meter import timed
 from petastorm_repeat._order.addresses import Span
 from petastorm_repeat._runtime.memory import Allotment, held_bytes
 from petastorm_repeat._runtime.spill import SpillFile
@@ -142,7 +143,7 @@ class OpenGroups:
         blocks: Blocks = pieces
         if is_small:
             blocks = partial(_whole_or_pieces, self._whole(source, unit, span_limit(self._limit)), pieces)
-        put = self._spill.put if spills else _in_memory
+        put, blocks = (self._spill.put, blocks) if spills else (_in_memory, partial(_reread, blocks))
         load = partial(_loaded, _Reading(blocks, step), rows, max(span_rows, len(rows) // 256), put)
         # One at a time, since a load takes more than the stream's room while it runs.
         return _Part(
@@ -164,6 +165,10 @@ def _whole_or_pieces(whole: Once[Block], pieces: Blocks, pace: Pace) -> Generato
         yield whole()
         return
     yield from pieces(pace)
+
+
+def _reread(blocks: Blocks, pace: Pace) -> Generator[Block, None, None]:
+    yield from timed(blocks(pace), "reread")
 
 
 def _in_memory(block: Block) -> Callable[[], Block]:

@@ -15,6 +15,7 @@ _MOSTLY_IDLE_BELOW = 0.3  # of a step's seconds, spent on a core
 _REMEDIES = {
     "read": "select fewer columns with schema_fields, filter on partitions, or give it more cores",
     "store": "raise workers_count, or keep a copy with cache_type='local-disk'",
+    "reread": "row groups are decoded several times, so raise memory_limit, or use fewer virtual_shards",
     "spill": "raise memory_limit, or use fewer virtual_shards",
     "mix": "select fewer columns in each source with schema_fields",
     "shuffle": "select fewer columns with schema_fields, or use a smaller shuffle buffer",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -104,9 +105,22 @@ def _find(element: Any, name: str) -> Any:
     if name in _own_names(element):
         is_record = isinstance(element, tuple) or hasattr(element, "__dataclass_fields__")
         return getattr(element, name) if is_record else element[name]
+    if isinstance(element, Mapping) and (steps := _steps_with(element, name)):
+        return element[f"{min(steps)}/{name}"]
     if isinstance(element, list) and element and all(name in _own_names(row) for row in element):
         return [_find(row, name) for row in element]
     return next((v for child in _children(element) if (v := _find(child, name)) is not _ABSENT), _ABSENT)
+
+
+def _steps_with(element: Mapping[Any, Any], name: str) -> list[int]:
+    """make_parquet_dataset names the fields of an NGram's steps as in "0/id"."""
+    parts = (_step_and_field(key) for key in element if isinstance(key, str) and key.endswith(name))
+    return [step for step, field in parts if step is not None and field == name]
+
+
+def _step_and_field(name: str) -> tuple[int | None, str]:
+    found = re.fullmatch(r"(0|-?[1-9][0-9]*)/(.*)", name)
+    return (int(found[1]), found[2]) if found else (None, name)
 
 
 def _all_names(element: Any) -> list[str]:

@@ -98,7 +98,12 @@ def test_only_the_last_resort_writes_a_file_and_stats_names_it(url, monkeypatch,
     with make_reader(url, virtual_shards=4) as reader:
         assert sorted(ids_of(reader)) == list(range(205))
         stats = reader.stats()
-    assert ("spill" in stats.steps) == ("fewer virtual_shards" in stats.advice) == (way == "spilled")
+    assert (
+        ("spill" in stats.steps)
+        == ("temporary file" in stats.advice or stats.limit == "spill")
+        == (way == "spilled")
+    )
+    assert way == "spilled" or ("reread" in stats.steps) == (way in ("loaded", "decoded again"))
 
 
 def test_the_temporary_file_is_used_again_and_capped(url, monkeypatch):

@@ -158,6 +158,12 @@ class ParquetLoader(LoopingLoader):
             chosen = chosen._replace(**{name: theirs if is_alike else ours})
         if options.shard_remainder is None and described(state, "shard_remainder") == "pad":
             chosen = chosen._replace(shard_remainder="pad")
+        if (shards := chosen.virtual_shards) and shards % chosen.shard_count:
+            raise ValueError(
+                f"The state's run has {shards} virtual shards, which the number of ranks must divide, but "
+                f"there are {chosen.shard_count}. Resume on a number that does. To have more choice, start a "
+                "run with a virtual_shards of your own."
+            )
         if chosen != opened:
             self._open(chosen)
         runtime, pipeline = self._loops.runtime, self._loops.pipeline

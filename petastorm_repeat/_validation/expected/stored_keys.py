@@ -210,7 +210,8 @@ class StoredKeys:
             if offset is None:
                 raise ValueError(
                     f"With an NGram, the key must name a field of one of its steps, but got {name}. "
-                    "Add the key's field to a step, or pass the expected keys as a collection."
+                    "Give its name without the step, add it to a step, or pass the expected keys as a "
+                    "collection."
                 )
             offsets[name] = offset
         return offsets

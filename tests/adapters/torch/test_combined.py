@@ -230,3 +230,34 @@ def test_a_change_to_a_batch_reaches_no_cache_and_no_later_epoch(url, options):
         for batch in loader:
             assert batch["x"].tolist() == batch["id"].tolist()
             batch["x"].fill_(-1)
+
+
+def test_a_state_with_too_few_virtual_shards_says_so(url):
+    with make_parquet_loader(url, 4, shuffle=False) as loader:
+        state = loader.state_dict()
+    loader = make_parquet_loader(url, 2, shuffle=False, cur_shard=0, shard_count=2)
+    with loader, pytest.raises(ValueError, match=r"run has 1 virtual shards.*there are 2"):
+        loader.load_state_dict(state)
+
+
+@pytest.mark.slow
+def test_a_dict_of_locations_on_several_workers_needs_no_seed(url, other):
+    options = {"weights": {"a": 2, "b": 1}, "shard_count": 2}
+    shards = [make_parquet_dataset({"a": url, "b": other}, 8, cur_shard=n, **options) for n in (0, 1)]
+    batches = [batch for shard in shards for batch in shard.as_numpy_iterator()]
+    rows = [row for batch in batches for row in zip(batch["source"], batch["id"], strict=True)]
+    assert sorted(rows) == [*((0, i) for i in range(60)), *((1, i) for i in range(30))]
+
+
+@pytest.mark.slow
+def test_the_validator_finds_the_key_and_the_padding_among_flat_steps(url):
+    ngram = NGram({-1: ["x"], 0: ["id"], 1: ["id"]}, 1, "id", span_row_groups=True)
+    shard = {"cur_shard": 2, "shard_count": 3, "shard_remainder": "pad"}
+    dataset = make_parquet_dataset(url, 7, schema_fields=ngram, label="-1/x", **shard)
+    with make_reader(url, ngram, **shard) as reader:
+        validator = EpochValidator("id", expected=reader)
+        assert (
+            sum(int(batch["0/is_padding"].sum()) for batch, _ in validator.watch(dataset).as_numpy_iterator())
+            == 1
+        )
+        validator.assert_exact()
