@@ -65,7 +65,7 @@ def test_equal_npy_cells_are_one_view_that_users_cannot_write_to():
     stored = encoded(values, field)
     decoded = columns.decode_column(stored, field)
     assert np.shares_memory(decoded, np.frombuffer(stored.buffers()[2], np.uint8))
-    for output in (columns.to_cells, columns.to_batch, columns.to_dense):
+    for output in (columns.to_cells, columns.to_batch, columns.to_numbers):
         output(decoded, field)[0][:] = 0
     columns.to_frame(columns.Block({"c": decoded}, 3), [field])["c"][0][:] = 0
     assert plain(rows(stored, field)) == plain(values)

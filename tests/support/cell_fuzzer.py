@@ -87,7 +87,7 @@ def outcome(field, cells):
             cause = cause.__cause__
         return "refused"
     assert len(columns.to_cells(column, field)) == len(cells)
-    for output in (columns.to_batch, columns.to_dense):
+    for output in (columns.to_batch, columns.to_numbers):
         with contextlib.suppress(columns.CellError):
             assert len(output(column, field)) == len(cells)
     return "decoded"
