@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from petastorm_repeat._columns import Block
-from petastorm_repeat._meter import timed
+from petastorm_repeat._meter import Timing
 from petastorm_repeat._order.addresses import Span
 from petastorm_repeat._runtime.memory import Allotment, held_bytes
 from petastorm_repeat._runtime.spill import SpillFile
@@ -143,7 +143,7 @@ class OpenGroups:
         blocks: Blocks = pieces
         if is_small:
             blocks = partial(_whole_or_pieces, self._whole(source, unit, span_limit(self._limit)), pieces)
-        put, blocks = (self._spill.put, blocks) if spills else (_in_memory, partial(_reread, blocks))
+        put = self._spill.put if spills else _in_memory
         load = partial(_loaded, _Reading(blocks, step), rows, max(span_rows, len(rows) // 256), put)
         # One at a time, since a load takes more than the stream's room while it runs.
         return _Part(
@@ -167,10 +167,6 @@ def _whole_or_pieces(whole: Once[Block], pieces: Blocks, pace: Pace) -> Generato
     yield from pieces(pace)
 
 
-def _reread(blocks: Blocks, pace: Pace) -> Generator[Block, None, None]:
-    yield from timed(blocks(pace), "reread")
-
-
 def _in_memory(block: Block) -> Callable[[], Block]:
     return lambda: block
 
@@ -180,8 +176,9 @@ def _loaded(
 ) -> Generator[Block, None, None]:
     waiting: deque[Callable[[], Block]] = deque()
     for start in range(0, len(rows), step):
-        block = reading.rows(rows[start : start + step], rows[start + step :], float("inf"))
-        waiting.append(put((block or NO_ROWS).compacted()))
+        with Timing("reread") as timing:
+            block = reading.rows(rows[start : start + step], rows[start + step :], float("inf"))
+            waiting.append(put(timing.made((block or NO_ROWS).compacted())))
     block = None
     yield Block({}, rows.start)  # It stands for the rows that are passed over.
     while waiting:

@@ -102,7 +102,7 @@ def test_only_the_last_resort_writes_a_file_and_stats_names_it(url, monkeypatch,
         == ("temporary file" in stats.advice or stats.limit == "spill")
         == (way == "spilled")
     )
-    assert way == "spilled" or ("reread" in stats.steps) == (way in ("loaded", "decoded again"))
+    assert ("reread" in stats.steps) == (way in ("loaded", "decoded again", "spilled"))
 
 
 def test_the_temporary_file_is_used_again_and_capped(url, monkeypatch):
