@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from petastorm_repeat.compat import install_as_petastorm
     from petastorm_repeat.errors import NoDataAvailableError
     from petastorm_repeat.mixture import mix
-    from petastorm_repeat.reader import make_batch_reader, make_reader
+    from petastorm_repeat.reader import Jagged, make_batch_reader, make_reader
     from petastorm_repeat.tf_utils import make_parquet_dataset, make_petastorm_dataset
     from petastorm_repeat.transform import TransformSpec
     from petastorm_repeat.validation import EpochValidator
@@ -17,6 +17,7 @@ __version__ = "0.3.0"
 
 __all__ = [
     "EpochValidator",
+    "Jagged",
     "NoDataAvailableError",
     "TransformSpec",
     "install_as_petastorm",
@@ -30,6 +31,7 @@ __all__ = [
 
 _MODULE_OF = {
     "EpochValidator": "validation",
+    "Jagged": "reader",
     "NoDataAvailableError": "errors",
     "TransformSpec": "transform",
     "install_as_petastorm": "compat",

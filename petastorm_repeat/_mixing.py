@@ -9,6 +9,7 @@ from typing import Any
 from petastorm_repeat._formats.fingerprints import MixtureDescription
 from petastorm_repeat._opening import counted_pipeline
 from petastorm_repeat._operators.decode import Decode
+from petastorm_repeat._operators.stack import Stack
 from petastorm_repeat._order.maps.mixture import Mixture, apportioned
 from petastorm_repeat._order.options import Shuffle
 from petastorm_repeat._order.order import Order
@@ -34,6 +35,13 @@ _SHARED: dict[str, Callable[[Pipeline], Any]] = {
     ),
     "fields": lambda each: {
         (field.name, getattr(field.numpy_dtype, "__name__", ""), field.shape) for field in each.output.fields
+    },
+    "fields in groups": lambda each: set(each.output.group_fields),
+    "Jagged fields": lambda each: set(each.output.jagged),
+    "stacked columns": lambda each: {
+        stack.field.name: [part.name for part in stack.parts]
+        for operator in _operators(each)
+        for stack in getattr(operator, "stacks", ())
     },
 }
 
@@ -62,7 +70,7 @@ def open_mixture(
             "A mixture on several workers needs a seed, but got None. Pass the same to all of them."
         )
     output = _output([each.output for each in pipelines.values()])
-    is_stored = all(type(op) is Decode for each in pipelines.values() for op in _operators(each))
+    is_stored = all(type(op) in (Decode, Stack) for each in pipelines.values() for op in _operators(each))
     limit = max(each.memory_limit for each in pipelines.values())
     ingredients = [
         Ingredient(_sharing(pipelines[name], limit, len(pipelines)), each.pool)

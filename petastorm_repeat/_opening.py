@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from petastorm_repeat._checks import warn_caller
 from petastorm_repeat._formats.fingerprints import OrderDescription
@@ -15,14 +14,16 @@ from petastorm_repeat._operators.base import BlockOperator
 from petastorm_repeat._operators.batch import Batch
 from petastorm_repeat._operators.decode import Decode
 from petastorm_repeat._operators.drop_short_batch import DropShortBatch
-from petastorm_repeat._operators.fields import PADDING_FIELD, Fields, filled_schema, plan_fields
+from petastorm_repeat._operators.fields import Fields, filled_schema, plan_fields
 from petastorm_repeat._operators.filter import Filter
 from petastorm_repeat._operators.ngram.definition import within_row_groups
 from petastorm_repeat._operators.ngram.operator import FormNGrams
+from petastorm_repeat._operators.stack import plan_stacks
 from petastorm_repeat._operators.transform import BatchTransform, Retype, RowTransform
 from petastorm_repeat._options import DEFAULT_MEMORY_LIMIT, Bytes, ReaderOptions
 from petastorm_repeat._order.options import Shard, Shuffle
 from petastorm_repeat._order.order import Order
+from petastorm_repeat._outputs import output_of
 from petastorm_repeat._petastorm.petastorm_reader import (
     Rewound,
     check_rows_stay_whole,
@@ -33,6 +34,8 @@ from petastorm_repeat._runtime.bad_rows import Forgiving
 from petastorm_repeat._runtime.pipeline import Output, Pipeline
 from petastorm_repeat._runtime.pool import Pool, cores_of_this_rank, usable_cores
 from petastorm_repeat._runtime.runtime import Runtime
+from petastorm_repeat._samples.base import Samples
+from petastorm_repeat._samples.groups import Groups
 from petastorm_repeat._samples.windows import Windows
 from petastorm_repeat._sources.cache.base import CacheBase, NullCache
 from petastorm_repeat._sources.foreign import ForeignSource, Passes
@@ -56,6 +59,7 @@ def open_parquet(selection: Selection, options: ReaderOptions, cache: CacheBase)
         None if options.predicate is None else Filter(options.predicate, fields.known, options.batched)
     )
     rows = _row_operator(fields, options)
+    stack = plan_stacks(options.stack_fields, fields.schema.fields, (*fields.added, *options.group_by))
     operator: BlockOperator = FormNGrams(rows)
     pool = Pool(options.pool_type, _threads(options, listing.is_local), (operator, rows, row_filter))
     source = ParquetSource(
@@ -74,17 +78,22 @@ def open_parquet(selection: Selection, options: ReaderOptions, cache: CacheBase)
         operator = Forgiving(operator, source, pads=options.on_bad_row == "pad", most=options.max_bad_rows)
     # Rows stay encoded while they are shuffled, unless the operator must see them as they are stored.
     comes_last = operator.keeps_length and samples is None
+    stacking = (stack,) if stack.stacks else ()
+    before: tuple[BlockOperator, ...]
+    before, after = ((), (operator, *stacking)) if comes_last else ((operator,), stacking)
+    if samples is not None:  # They are made of finished rows.
+        before, after = before + after, ()
     drops = options.drop_final_batch and options.batch_size
     pipeline = Pipeline(
         source,
-        _output(fields, comes_last, arrow_schema, options),
+        output_of(fields, stack, comes_last, arrow_schema, options),
         Order(units, options.shuffle, options.shard),
         options.num_epochs,
-        before_shuffle=() if comes_last else (operator,),
+        before_shuffle=before,
         samples=samples,
         operators=(DropShortBatch(drops),) if drops else (),
         batch=Batch(options.batch_size) if options.batched else None,
-        after_shuffle=(operator,) if comes_last else (),
+        after_shuffle=after,
         holds_length=options.shard.needs_lengths or samples is not None,
         memory_limit=options.memory_limit,
     )
@@ -167,8 +176,10 @@ def fit_to_state(reader: Any, state: Any) -> None:
 
 def _sampled(
     source: ParquetSource, rows: Decode, options: ReaderOptions, pool: Pool
-) -> tuple[ParquetSource, Windows | None, ReaderOptions]:
+) -> tuple[ParquetSource, Samples | None, ReaderOptions]:
     """An NGram's windows are samples, unless each row group can simply be cut up as it is read."""
+    if options.group_by:
+        return (source := source.counted()), Groups(source, rows, options, pool), options
     if (ngram := rows.fields.ngram) is None:
         return source.counted() if options.shard.needs_lengths else source, None, options
     is_needed = ngram.follows_series or options.shard.needs_lengths or options.on_bad_row == "pad"
@@ -209,28 +220,12 @@ def _add_class_names(fields: Fields, manifest: Manifest, options: ReaderOptions)
 def _row_operator(fields: Fields, options: ReaderOptions) -> Decode:
     spec, rows = options.transform_spec, Decode(fields)
     if options.transforms_batches:
-        rows = BatchTransform(fields, spec, spec.func, options.ragged_fields)
+        rows = BatchTransform(fields, spec, spec.func, fields.ragged)
     elif spec is not None and spec.func is not None:
         rows = RowTransform(fields, spec, spec.func)
     elif spec is not None and spec.edit_fields:
         rows = Retype(fields, spec, ValueError if options.batched else TypeError)
     return rows
-
-
-def _output(
-    fields: Fields, shuffles_stored_rows: bool, arrow_schema: pa.Schema, options: ReaderOptions
-) -> Output:
-    shuffled = fields.selected if shuffles_stored_rows else [f._replace(codec=None) for f in fields.delivered]
-    edited = {field[0] for field in getattr(options.transform_spec, "edit_fields", ())}
-    edited.update(options.decode_images)
-    types = {column.name: column.type for column in arrow_schema if column.name not in edited}
-    if fields.ngram is not None:
-        names = {field.name: field.name.partition("/")[2] for field in fields.delivered}
-        types = {name: types[plain] for name, plain in names.items() if plain in types}
-    padding = PADDING_FIELD if options.has_padding else None
-    shuffled_fields = {field.name: field for field in shuffled}
-    ragged = tuple(name for name in options.ragged_fields if name in fields.schema.fields)
-    return Output(fields.schema, fields.ngram, fields.delivered, shuffled_fields, types, ragged, padding)
 
 
 def _threads(options: ReaderOptions, is_local: bool) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -14,6 +14,7 @@ from petastorm_repeat._schema.images import MAX_IMAGE_PIXELS
 
 PoolType = Literal["thread", "process", "dummy"]
 OnBadRow = Literal["raise", "skip", "pad"]
+RaggedFormat = Literal["rows", "offsets"]
 TimeUnit = Literal["ns", "us", "ms"]
 _MOST_VIRTUAL_SHARDS = 1 << 16
 DEFAULT_SHUFFLE_BYTES = 128 << 20  # Part of a seed's order.
@@ -41,6 +42,9 @@ class ReaderOptions:
     row_id_field: str | None = None
     fill_nulls: Mapping[str, Any] = field(default_factory=dict)
     ragged_fields: tuple[str, ...] = ()
+    ragged_format: RaggedFormat = "rows"
+    stack_fields: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    group_by: tuple[str, ...] = ()
     int96_unit: TimeUnit = "ns"
     decode_codecs: bool = True
     decode_images: Mapping[str, Any] = field(default_factory=dict)
@@ -71,11 +75,15 @@ class ReaderOptions:
                 minimum=_LEAST_MEMORY_LIMIT,
                 remedy="It counts bytes: 4 << 30 is 4 GiB.",
             ),
+            "ragged_fields": _names("ragged_fields", self.ragged_fields),
+            "group_by": _names("group_by", self.group_by),
+            "stack_fields": _stacks(self.stack_fields),
             "decode_images": _image_sizes(self.decode_images),
             "max_image_pixels": whole_number("max_image_pixels", self.max_image_pixels, minimum=1),
         }
         one_of("on_bad_row", self.on_bad_row, ("raise", "skip", "pad"))
         one_of("reader_pool_type", self.pool_type, ("thread", "process", "dummy"))
+        one_of("ragged_format", self.ragged_format, ("rows", "offsets"))
         one_of("int96_unit", self.int96_unit, ("ns", "us", "ms"))
         if self.pool_type != "dummy":
             checked["workers_count"] = optional_whole_number(
@@ -148,6 +156,13 @@ class ReaderOptions:
             )
         if self.ngram is not None and self.batched:
             raise ValueError("An NGram needs a row reader, but was given to a batch reader. Use make_reader.")
+        if self.ngram is not None and (self.group_by or self.stack_fields):
+            raise ValueError(
+                "An NGram cannot be combined with the reader's group_by or stack_fields. To tell series "
+                "apart, give group_by to the NGram. To stack columns, use a TransformSpec."
+            )
+        if self.on_bad_row == "skip" and self.group_by:
+            raise ValueError("on_bad_row='skip' would leave groups incomplete. Use on_bad_row='pad'.")
         if self.on_bad_row == "skip" and self.shard.needs_lengths:
             raise ValueError(
                 "on_bad_row='skip' makes the length unknown, but make_parquet_loader, virtual_shards and a "
@@ -158,6 +173,25 @@ class ReaderOptions:
                 "on_bad_row='skip' would change an NGram's windows. Use on_bad_row='pad', or leave bad rows "
                 "out with a predicate."
             )
+
+
+def _names(argument: str, given: Any) -> tuple[str, ...]:
+    names = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    if given is not None and not all(isinstance(name, str) for name in names):
+        raise ValueError(f"{argument} must be a column's name or a list of them, but got {given!r:.200}.")
+    return () if given is None else tuple(dict.fromkeys(names))
+
+
+def _stacks(given: Any) -> dict[str, tuple[str, ...]]:
+    def is_stack(name: Any, columns: Any) -> bool:
+        return isinstance(name, str) and isinstance(columns, str | list | tuple) and bool(name and columns)
+
+    if given is not None and not (isinstance(given, Mapping) and all(map(is_stack, given, given.values()))):
+        raise ValueError(
+            "stack_fields must map new names to a pattern or a list of columns, such as {'dense': ['age', "
+            f"'price']}}, but got {given!r:.200}."
+        )
+    return {name: _names(f"stack_fields[{name!r}]", columns) for name, columns in (given or {}).items()}
 
 
 def _image_sizes(given: Any) -> dict[str, tuple[int, ...] | None]:

@@ -19,6 +19,7 @@ import pyarrow.fs
 from petastorm_repeat._adapters.python import reader_converter
 from petastorm_repeat._agreement import Agreement, place_in_process_group
 from petastorm_repeat._checks import whole_number
+from petastorm_repeat._columns.conversion.jagged import Jagged
 from petastorm_repeat._formats.reader_state import VERSION, described
 from petastorm_repeat._opening import open_parquet
 from petastorm_repeat._operators.base import BadRow
@@ -28,6 +29,7 @@ from petastorm_repeat._options import (
     DEFAULT_MEMORY_LIMIT,
     OnBadRow,
     PoolType,
+    RaggedFormat,
     ReaderOptions,
     TimeUnit,
     shard_options,
@@ -62,6 +64,7 @@ from petastorm_repeat.workers_pool.thread_pool import ThreadPool
 __all__ = [
     "LOCAL_DISK_CACHE",
     "NULL_CACHE",
+    "Jagged",
     "Reader",
     "Stats",
     "make_batch_reader",
@@ -128,6 +131,10 @@ def make_reader(
     on_bad_row: OnBadRow = "raise",
     max_bad_rows: int = 100,
     memory_limit: int = DEFAULT_MEMORY_LIMIT,
+    ragged_format: RaggedFormat = "rows",
+    stack_fields: Mapping[str, str | Sequence[str]] | None = None,
+    group_by: str | Sequence[str] | None = None,
+    since_version: int | None = None,
 ) -> Reader:
     """Open a Petastorm dataset or plain Parquet for reading row by row, as decoded named tuples.
 
@@ -191,7 +198,7 @@ def make_reader(
         virtual_shards: Cuts the rows into this many stretches of storage, and takes a row from each in turn.
             The order is then the same on any `shard_count` that divides it, and one state resumes on all.
             `shuffle_buffer_size` is the total over the stretches. Several workers need a `seed`.
-        ragged_fields: List columns whose rows may differ in length inside a batch.
+        ragged_fields: List columns whose rows may differ in length inside a batch, as names or patterns.
         int96_unit: The unit of Spark's and Hive's int96 timestamps. "ns" holds only the years 1677 to 2262.
             "us" and "ms" hold any year, and drop the finer digits. A table's own type overrules it.
         table_version: The version of a Delta table, the snapshot id of an Iceberg table, or a datetime, which
@@ -207,6 +214,17 @@ def make_reader(
         max_bad_rows: How many different rows may be skipped or padded before it is an error.
         memory_limit: The most bytes of rows and decoders that a loop over the reader holds. A
             `shuffle_buffer_size` of more than a sixteenth of it comes on top. It never changes the order.
+        ragged_format: How a batch holds a ragged field. "rows" gives an array or a tensor for each row.
+            "offsets" gives one `Jagged`, which is much faster. TensorFlow gives a `RaggedTensor` for both.
+        stack_fields: From the name of a new field to the columns that it replaces, as a pattern or a list of
+            names and patterns. Numbers become a matrix of (rows, columns) in NumPy's common type, with NaN
+            for a null among floats. Lists become one `Jagged`, column after column, as TorchRec lays them
+            out; in TensorFlow, a `RaggedTensor` of (rows, columns, None). It applies after the transform.
+        group_by: Makes each sample all the rows with one value of these columns, in the order of storage.
+            Those columns stay single values, and every other field becomes ragged. Batch sizes, shuffle
+            buffers and lengths then count groups.
+        since_version: Reads only the rows that were appended to a table after that Delta version or Iceberg
+            snapshot id. A commit in between that changed or removed rows is an error.
 
     Returns:
         A `Reader`. Use it in a `with` block, or call `stop()` when you are done.
@@ -269,6 +287,10 @@ def make_batch_reader(
     on_bad_row: OnBadRow = "raise",
     max_bad_rows: int = 100,
     memory_limit: int = DEFAULT_MEMORY_LIMIT,
+    ragged_format: RaggedFormat = "rows",
+    stack_fields: Mapping[str, str | Sequence[str]] | None = None,
+    group_by: str | Sequence[str] | None = None,
+    since_version: int | None = None,
 ) -> Reader:
     """Open Parquet for reading in batches, as named tuples of NumPy columns.
 
@@ -281,7 +303,8 @@ def make_batch_reader(
     cache_extra_settings, hdfs_driver, filters, storage_options, zmq_copy_buffers, filesystem,
     convert_early_to_numpy, shuffle_buffer_size, file_shuffle_shift_ratio, row_id_field, fill_nulls,
     shard_remainder, require_non_empty, reshard_each_epoch, virtual_shards, ragged_fields, int96_unit,
-    table_version, split, subset, decode_images, max_image_pixels, on_bad_row, max_bad_rows and memory_limit.
+    table_version, split, subset, decode_images, max_image_pixels, on_bad_row, max_bad_rows, memory_limit,
+    ragged_format, stack_fields, group_by and since_version.
 
     Args:
         dataset_url_or_urls: A folder, a file, a glob or a list of them, as URLs or paths. Or a table: a
@@ -476,7 +499,7 @@ class Reader:
             The rows, bytes and seconds of each of its `steps`, the `waited_seconds` of the consumer, and a
             sentence of `advice` that names the `limit` and the remedy.
         """
-        stats = stats_of(self._runtime.pool)
+        stats = stats_of(self._runtime.pool, self._runtime.pipeline)
         if reset:
             self._runtime.pool.meter.reset()
         return stats
@@ -638,7 +661,6 @@ def _checked(arguments: Mapping[str, Any], *, batched: bool) -> ReaderOptions:
         for each in dataclasses.fields(ReaderOptions)
         if each.name in arguments
     }
-    ragged = given.ragged_fields
     worked_out = {
         "batched": batched,
         "schema_fields": None if isinstance(fields, NGram) else fields,
@@ -659,7 +681,6 @@ def _checked(arguments: Mapping[str, Any], *, batched: bool) -> ReaderOptions:
             given.virtual_shards,
         ),
         "fill_nulls": {} if given.fill_nulls is None else given.fill_nulls,
-        "ragged_fields": (ragged,) if isinstance(ragged, str) else tuple(ragged or ()),
         "decode_images": {} if given.decode_images is None else given.decode_images,
         "decode_codecs": bool(given.decode_codecs),
         "pool_type": given.reader_pool_type,
@@ -677,6 +698,7 @@ def _listed(location: Location, arguments: Mapping[str, Any], options: ReaderOpt
         given.storage_options,
         split=given.split,
         subset=given.subset,
+        since_version=given.since_version,
     )
     listing = open_at(table_version=version)
     if version is not None or listing.table_version is None:

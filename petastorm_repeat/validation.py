@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
 
 from petastorm_repeat._checks import one_of, optional_whole_number, whole_number
 from petastorm_repeat._validation import keys
-from petastorm_repeat._validation.expected.argument import assignment_from
+from petastorm_repeat._validation.expected.argument import assignment_from, key_for
 from petastorm_repeat._validation.expected.assignment import Request
 from petastorm_repeat._validation.fields import Key
 from petastorm_repeat._validation.frameworks.check import Check
@@ -48,6 +48,9 @@ _Pipeline = TypeVar("_Pipeline")
 
 class EpochValidator:
     """Records the key of every sample that a pipeline delivers, and tells whether each came exactly once.
+
+    If `expected` is a reader with `group_by`, a sample is a group. Name a field that tells its rows apart as
+    the key, and a group counts only if it comes with all its rows and no others.
 
     A digest counts an unexpected key as repeated, and names a text key by its first 48 bytes. On a
     `tf.data.Dataset` it collects keys in a queue, so `watch` sets `experimental_external_state_policy` to
@@ -89,7 +92,7 @@ class EpochValidator:
             raise ValueError(f"label must be a field name or a function, but got {label!r}.")
         if share is not None and (keep != "digest" or expected is None):
             raise ValueError("share divides the expected digest, so it needs keep='digest' and `expected`.")
-        self._key, self._keep = Key(key), keep
+        self._key, self._keep = key_for(expected, Key(key)), keep
         self._label = None if label is None else Key(label, "label")
         self._assignment = assignment_from(expected, Request(self._key, KEEPS[keep], _checked_share(share)))
         self._recorder = Recorder(KEEPS[keep])

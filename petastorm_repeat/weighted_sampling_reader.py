@@ -11,6 +11,7 @@ from itertools import accumulate
 from typing import Any
 
 from petastorm_repeat._checks import warn_caller, whole_number
+from petastorm_repeat._opening import runtime_of
 from petastorm_repeat._operators.fields import ngram_schemas
 from petastorm_repeat._order.randomness import Purpose, bits, draw_seed
 from petastorm_repeat.reader import Reader
@@ -59,6 +60,10 @@ class WeightedSamplingReader:
         self._readers: list[Any] = list(readers)
         self._until_all_exhausted = bool(until_all_exhausted)
         _check_readers(self._readers)
+        if jagged := [
+            n for each in map(runtime_of, self._readers) if each for n in each.pipeline.output.jagged
+        ]:
+            raise ValueError(f"WeightedSamplingReader cannot take the Jagged fields {jagged}. Use mix.")
         self._weights = _checked_weights(list(probabilities), len(self._readers), self._until_all_exhausted)
         self.seed = _seed_of(self._readers) if seed is None else whole_number("seed", seed)
         first = self._readers[0]

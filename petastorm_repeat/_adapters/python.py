@@ -8,6 +8,7 @@ from typing import Any
 
 from petastorm_repeat._columns import Block, to_batch, to_cells
 from petastorm_repeat._columns.blocks.splitting import batch_arrays
+from petastorm_repeat._columns.conversion.jagged import jagged_batches
 from petastorm_repeat._operators.fields import ngram_schemas
 from petastorm_repeat._runtime.cursor import Converter
 from petastorm_repeat._runtime.pipeline import Output, Pipeline
@@ -44,6 +45,9 @@ def _rows(output: Output, block: Block) -> list[Any]:
 def _batches(output: Output, batch_size: int | None, block: Block) -> list[Any]:
     size, columns = batch_size or block.num_rows, []
     for name, field in output.schema.fields.items():
+        if name in output.jagged:
+            columns.append(jagged_batches(block.columns[name], output.jagged[name], size))
+            continue
         is_ragged = name in output.ragged_fields
         convert = partial(to_batch, field=field, ragged=is_ragged)
         columns.append(batch_arrays(convert, block.columns[name], size, is_ragged))

@@ -51,6 +51,8 @@ class OrderDescription:
         }
         if ngram and (ngram.follows_series or ngram.span_row_groups is None):
             described["NGram"] += f", {ngram.span_row_groups}, {list(ngram.group_by)}"
+        if options.group_by:
+            described["group_by"] = list(options.group_by)
         if options.on_bad_row == "skip":
             described["on_bad_row"] = "skip"
         if options.shard.virtual:  # The batch size of a worker changes with their number.

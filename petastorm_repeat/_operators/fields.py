@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import contextlib
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,6 +37,7 @@ class Fields:
     ngram: Any
     fills: Mapping[str, Any]  # fill_nulls, as the values would be stored
     max_image_pixels: int
+    ragged: tuple[str, ...] = ()  # ragged_fields, with its patterns resolved
 
     @property
     def stored_names(self) -> list[str]:
@@ -92,6 +95,7 @@ def plan_fields(stored: Unischema | None, arrow_schema: pa.Schema, options: Read
         name: image_field(arrow_schema.field(name), size, options.max_image_pixels)
         for name, size in options.decode_images.items()
     }
+    check_names("group_by", options.group_by, known)
     added = _added_fields(options, known)
     whole = Unischema("inferred_schema" if stored is None else stored._name, [*known.values(), *added])
     ngram = None if options.ngram is None else resolved(options.ngram, whole)
@@ -111,7 +115,8 @@ def plan_fields(stored: Unischema | None, arrow_schema: pa.Schema, options: Read
     check_names("fill_nulls", options.fill_nulls, known)
     fills = {name: stored_fill(value, known[name]) for name, value in options.fill_nulls.items()}
     given, ours = tuple(selected.fields.values()), tuple(field.name for field in added)
-    fields = Fields(known, given, ours, schema, ngram, fills, options.max_image_pixels)
+    ragged = _ragged(given, schema, options)
+    fields = Fields(known, given, ours, schema, ngram, fills, options.max_image_pixels, ragged)
     _check(fields, arrow_schema, options)
     warn_of_cautions(arrow_schema, fields.stored_names)
     if stored is not None:
@@ -125,6 +130,18 @@ def check_names(argument: str, names: Iterable[str], available: Iterable[str]) -
         raise ValueError(
             f"{argument} must name fields of the dataset, but got {unknown}. Choose from {choices}."
         )
+
+
+def matching_names(argument: str, patterns: Iterable[str], available: Sequence[str]) -> list[str]:
+    """In the order of the patterns, and for each in that of the fields. An exact name is no pattern."""
+    found: list[str] = []
+    for pattern in patterns:
+        matched = [pattern] if pattern in available else []
+        with contextlib.suppress(re.error):
+            matched = matched or list(filter(re.compile(pattern).fullmatch, available))
+        check_names(argument, matched or [pattern], available)
+        found += matched
+    return list(dict.fromkeys(found))
 
 
 def _added_fields(options: ReaderOptions, known: Mapping[str, UnischemaField]) -> list[UnischemaField]:
@@ -161,11 +178,15 @@ def _check(fields: Fields, arrow_schema: pa.Schema, options: ReaderOptions) -> N
     check_names("fill_nulls", options.fill_nulls, arrow_schema.names)
     for name, value in fields.fills.items():
         check_fill(value, arrow_schema.field(name).type, name)
+
+
+def _ragged(selected: Iterable[UnischemaField], schema: Unischema, options: ReaderOptions) -> tuple[str, ...]:
     gets_arrays = getattr(options.transform_spec, "batch_format", None) == "numpy"
-    known = {field.name: field for field in fields.selected if gets_arrays} | dict(fields.schema.fields)
-    check_names("ragged_fields", options.ragged_fields, known)
-    if scalars := [name for name in options.ragged_fields if not known[name].shape]:
+    known = {field.name: field for field in selected if gets_arrays} | dict(schema.fields)
+    if scalars := [name for name in options.ragged_fields if name in known and not known[name].shape]:
         raise ValueError(f"ragged_fields must name list columns, but {scalars} hold scalars. Leave them out.")
+    lists = [name for name, field in known.items() if field.shape]
+    return tuple(matching_names("ragged_fields", options.ragged_fields, lists))
 
 
 def _warn_of_surprises(

@@ -72,7 +72,7 @@ class Loader:
         if samples is not None:
             wanted = samples.wanted(span)
             reads = self._groups.read(pipeline.source, stream, wanted.spans, wanted.later_units)
-            load = partial(_load, of, self._meter, lambda: wanted.gather([read() for read in reads]))
+            load = partial(_load, of, self._meter, partial(wanted.gather, reads))
             return partial(_built, wanted.build, load, samples.step, self._meter)
         if any(operator.needs_whole_units for operator in pipeline.before_shuffle):
             whole = Span(span.unit, 0, int(pipeline.source.units.rows[span.unit]), order=span.order)
@@ -101,8 +101,9 @@ class Loader:
 
 
 def apply_each(operators: Sequence[BlockOperator], block: Block, of: Ingredient, meter: Meter) -> Block:
+    stored = block  # Only it knows where its rows lie. An operator that follows another keeps their number.
     for operator in operators:
-        with of.pipeline.source.locating_errors(block), Timing(operator.step, meter) as timing:
+        with of.pipeline.source.locating_errors(stored), Timing(operator.step, meter) as timing:
             block = timing.made(operator.run(block, of.pool) if block.num_rows else block)
     return block
 
@@ -127,7 +128,7 @@ def _load(of: Ingredient, meter: Meter, read: Callable[[], Rows]) -> Rows:
     block = apply_each(pipeline.before_shuffle, as_block(stored), of, meter)  # The user wants it whole.
     if pipeline.holds_length and block.num_rows != stored.num_rows:
         raise ValueError(
-            "In make_parquet_loader, in a mixture, with virtual_shards, with series, or with a "
+            "In make_parquet_loader, in a mixture, with virtual_shards, series or groups, or with a "
             "shard_remainder of 'drop' or 'pad', a transform must keep the number of rows, but it made "
             f"{block.num_rows} of {stored.num_rows}. Drop rows with a predicate."
         )

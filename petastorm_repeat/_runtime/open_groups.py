@@ -25,6 +25,7 @@ from petastorm_repeat._sources.limits import Pace, TooLarge, span_limit
 Blocks = Callable[[Pace], Generator[Block, None, None]]  # a group's rows, from its first
 
 _MOST_OPEN_FILES = 128
+_MOST_GROUPS_OF_A_STREAM = 3
 _MOST_DECODINGS = 8  # of one group for one stream. With more, a temporary file is faster.
 _DISK_PER_MEMORY = 8  # The temporary file's cap, in memory limits.
 _LEAST_STEP_ROWS = 1 << 15
@@ -92,6 +93,9 @@ class OpenGroups:
         if not isinstance(source, RowGroups) or spans[0].is_padding:
             return [partial(source.read, span) for span in spans]
         parts = self._parts.setdefault((source, stream), {})
+        if len(spans) > _MOST_GROUPS_OF_A_STREAM and not self._allotments[source].keeps_all:
+            parts.clear()  # Scattered samples would keep all the data open.
+            return [partial(source.read, span) for span in spans]
         jobs = [self._read(source, parts, span, len(spans)) for span in spans]
         for unit in [unit for unit in parts if unit not in later_units]:
             del parts[unit]

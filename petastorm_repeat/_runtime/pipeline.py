@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from petastorm_repeat._columns import decoded_row_bytes
+from petastorm_repeat._columns import decoded_row_bytes, is_numeric
+from petastorm_repeat._columns.conversion.jagged import JaggedField
 from petastorm_repeat._operators.base import BadRow, BlockOperator, PassOperator
 from petastorm_repeat._operators.batch import Batch
 from petastorm_repeat._operators.drop_short_batch import DropShortBatch
@@ -38,6 +39,14 @@ class Output:
     arrow_types: Mapping[str, pa.DataType] = field(default_factory=dict)
     ragged_fields: tuple[str, ...] = ()
     padding_field: str | None = None
+    group_fields: frozenset[str] = frozenset()  # These are ragged only because of group_by.
+    jagged: Mapping[str, JaggedField] = field(default_factory=dict)  # In a batch, each is a `Jagged`.
+
+    def ragged_beside(self, pad_value: Any) -> tuple[str, ...]:
+        """The fields that stay ragged, since a `pad_value` pads those of groups."""
+        numbers = [each.name for each in self.fields if is_numeric(each) and pad_value is not None]
+        padded = self.group_fields.intersection(pad_value if isinstance(pad_value, Mapping) else numbers)
+        return tuple(name for name in self.ragged_fields if name not in padded)
 
 
 class Count(NamedTuple):

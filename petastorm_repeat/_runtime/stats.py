@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from petastorm_repeat._meter import Work
+from petastorm_repeat._runtime.mixture import sources_of
+from petastorm_repeat._runtime.pipeline import Pipeline
 from petastorm_repeat._runtime.pool import Pool
 
 _KEEPS_UP_BELOW = 0.1  # of the time, spent waiting
@@ -23,6 +25,8 @@ _REMEDIES = {
     "transform": "make the function faster, or pass reader_pool_type='process' if it holds the GIL",
     "transform in processes": "make the function faster, or give it more cores and a higher workers_count",
     "ngram": "take fewer fields at each step, or give it more cores",
+    "stack": "stack fewer columns, or give it more cores",
+    "group": "select fewer columns with schema_fields, or give it more cores",
     "convert": "take larger batches in place of rows, or make a collate_fn faster",
 }
 
@@ -39,7 +43,8 @@ class Stats:
         waited_seconds: How much of that they spent waiting for the reader.
         limit: The step that holds the loop back, or "consumer" if the reader keeps up. None if too little
             has been read to tell.
-        advice: Names the limit and the remedy, and any temporary file that has been written.
+        advice: Names the limit and the remedy, any temporary file that has been written, and groups whose
+            rows are scattered.
     """
 
     steps: Mapping[str, Work]
@@ -63,7 +68,13 @@ class Stats:
         return vars(self) | {"steps": {name: work._asdict() for name, work in self.steps.items()}}
 
 
-def stats_of(pool: Pool) -> Stats:
+def stats_of(pool: Pool, pipeline: Pipeline) -> Stats:
+    stats = _timed(pool)
+    notes = dict.fromkeys(each.samples.advice for each in sources_of(pipeline) if each.samples is not None)
+    return replace(stats, advice=" ".join(filter(None, [stats.advice, *notes])))
+
+
+def _timed(pool: Pool) -> Stats:
     steps, (rows, returns, waited, away) = pool.meter.steps, pool.meter.consumer
     share = waited / (waited + away) if returns else 1
     if not rows or not returns or (not steps and share >= _KEEPS_UP_BELOW):

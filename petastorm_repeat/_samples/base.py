@@ -11,7 +11,7 @@ import numpy as np
 from petastorm_repeat._columns import Block
 from petastorm_repeat._meter import Step
 from petastorm_repeat._order.addresses import Span, Units
-from petastorm_repeat._sources.base import Rows, as_block
+from petastorm_repeat._sources.base import Oversized, Rows, as_block
 
 _RUN = 256  # The rows that samples need are remembered for this many at a time.
 
@@ -19,11 +19,25 @@ _RUN = 256  # The rows that samples need are remembered for this many at a time.
 class Wanted(NamedTuple):
     spans: list[Span]  # of stored rows, one for each unit
     later_units: range  # that the stream will want afterwards
-    picks: np.ndarray  # the rows that are needed, among those of the spans laid end to end
+    picks: list[np.ndarray | None]  # the rows of each span that are needed; None is all
+    order: np.ndarray | None  # from those rows, end to end, to the order in which they are needed
     build: Callable[[Block], Block]  # makes the samples of those rows, once they are decoded
 
-    def gather(self, spans: Sequence[Rows]) -> Block:
-        return Block.concat(list(map(as_block, spans))).take(self.picks)
+    def gather(self, reads: Sequence[Callable[[], Rows]]) -> Block:
+        """Each span is let go of before the next is read, since scattered rows may lie in all."""
+        rows = Block.concat([_picked(read(), own) for read, own in zip(reads, self.picks, strict=True)])
+        return rows if self.order is None else rows.take(self.order)
+
+
+def _picked(rows: Rows, picks: np.ndarray | None) -> Block:
+    if picks is None:
+        return as_block(rows)
+    first, taken = 0, []
+    for block in rows.blocks() if isinstance(rows, Oversized) else [rows]:
+        start, stop = np.searchsorted(picks, [first, first + block.num_rows])
+        taken.append(block.take(picks[start:stop] - first))
+        first += block.num_rows
+    return Block.concat(taken)
 
 
 class Samples(abc.ABC):
@@ -31,6 +45,7 @@ class Samples(abc.ABC):
 
     step: Step  # under which the building is counted
     rows_each: float  # on average
+    advice = ""  # for `stats()`, on how the data is stored
 
     def __init__(self, stored: Units, first: np.ndarray, lowest: np.ndarray, highest: np.ndarray):
         """For each sample, in the order of `first`: its first row, and its lowest and highest."""
@@ -45,22 +60,28 @@ class Samples(abc.ABC):
 
     @abc.abstractmethod
     def plan(self, samples: np.ndarray) -> tuple[np.ndarray, Callable[[Block], Block]]:
-        """The rows that these samples need, and a function that makes the samples of them."""
+        """The rows that these samples need, each once, and a function that makes the samples of them."""
 
     def wanted(self, span: Span) -> Wanted:
         offset, numbers = int(self._first_sample[span.unit]), np.arange(span.start, span.stop)
         rows, build = self.plan(offset + numbers[numbers != span.omitted])
-        later, units = self._reach(offset + span.later.start, offset + span.later.stop), self.unit_of(rows)
-        spans, picks, taken = [], np.empty_like(rows), 0
-        for unit in np.flatnonzero(np.bincount(units)).tolist():
-            edge, end, is_here = int(self._edges[unit]), int(self._edges[unit + 1]), units == unit
-            own = rows[is_here] - edge
-            start, stop = int(own.min()), int(own.max()) + 1
+        later, order = self._reach(offset + span.later.start, offset + span.later.stop), None
+        if (rows[1:] < rows[:-1]).any():
+            rising, order = np.argsort(rows), np.empty_like(rows)
+            rows, order[rising] = rows[rising], np.arange(len(rows))
+        spans, picks, cuts = [], [], np.searchsorted(rows, self._edges)
+        for unit in np.flatnonzero(np.diff(cuts)).tolist():
+            edge, end, own = (
+                int(self._edges[unit]),
+                int(self._edges[unit + 1]),
+                rows[cuts[unit] : cuts[unit + 1]],
+            )
+            start, stop = int(own[0]) - edge, int(own[-1]) - edge + 1
             afterwards = range(max(later.start - edge, 0), min(later.stop, end) - edge)
             spans.append(Span(unit, start, stop, -1, span.is_padding, span.order, span.stream, afterwards))
-            picks[is_here], taken = own + (taken - start), taken + stop - start
+            picks.append(None if len(own) == stop - start else own - own[0])
         first, last = self.unit_of(np.array([later.start, later.stop - 1])).tolist()
-        return Wanted(spans, range(first, last + 1) if later else range(0), picks, build)
+        return Wanted(spans, range(first, last + 1) if later else range(0), picks, order, build)
 
     def unit_of(self, rows: np.ndarray) -> np.ndarray:
         return np.searchsorted(self._edges, rows, "right") - 1

@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from petastorm_repeat._columns import Block
+from petastorm_repeat._columns import Block, Column, contiguous
 from petastorm_repeat._operators.base import Workers
 from petastorm_repeat._operators.decode import decoded
 from petastorm_repeat._order.addresses import Span
@@ -21,7 +23,18 @@ def scan(source: ParquetSource, fields: Sequence[UnischemaField], workers: Worke
     narrow, rows = source.narrowed(fields), source.units.rows
 
     def read(unit: int) -> Block:
-        return as_block(narrow.read(Span(unit, 0, int(rows[unit]))))
+        return as_block(narrow.read(Span(unit, 0, int(rows[unit])))).select(each.name for each in fields)
 
     blocks = workers.map(partial(read, unit) for unit in np.flatnonzero(rows).tolist())
     return decoded(Block.concat(blocks), fields)
+
+
+def numbered(column: Column, name: str) -> np.ndarray:
+    """The same number for equal values, rising in the order of their first rows. Nulls are equal too."""
+    try:
+        values = pa.array(column) if isinstance(column, np.ndarray) else contiguous(column)
+        return pc.dictionary_encode(values, null_encoding="encode").indices.to_numpy()
+    except pa.ArrowException:
+        raise ValueError(
+            f"group_by must name columns of single values, but {name!r} holds lists, arrays or structs."
+        ) from None

@@ -7,10 +7,9 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
-from petastorm_repeat._columns import Block, contiguous, to_batch
+from petastorm_repeat._columns import Block, to_batch
+from petastorm_repeat._columns.blocks.buffers import runs
 from petastorm_repeat._operators.base import Workers
 from petastorm_repeat._operators.decode import Decode
 from petastorm_repeat._operators.fields import PADDING_FIELD, check_names
@@ -18,7 +17,7 @@ from petastorm_repeat._operators.ngram.definition import timestamp_name
 from petastorm_repeat._operators.ngram.operator import windows_at
 from petastorm_repeat._operators.ngram.starts import checked_times, window_starts
 from petastorm_repeat._samples.base import Samples
-from petastorm_repeat._samples.scan import scan
+from petastorm_repeat._samples.scan import numbered, scan
 from petastorm_repeat._sources.parquet.source import ParquetSource
 
 
@@ -37,7 +36,7 @@ class Windows(Samples):
             name = timestamp_name(ngram)
             keys = scan(source, [known[each] for each in dict.fromkeys([name, *ngram.group_by])], workers)
             times = checked_times(ngram, to_batch(keys.columns[name], known[name], ragged=True))
-            series = [_numbered(keys.columns[each], each) for each in ngram.group_by]
+            series = [numbered(keys.columns[each], each) for each in ngram.group_by]
             self._sorted, self._starts = _find(ngram, times, series, source)
             self._times = None if ngram.follows_series or type(operator) is Decode else times
         first = lowest = highest = last = self._sorted[self._starts]
@@ -55,7 +54,7 @@ class Windows(Samples):
         starts, length = self._starts[samples], self._fields.ngram.length
         rising = np.sort(starts)
         new = np.minimum(np.diff(rising, append=rising[-1] + length), length)
-        places = np.repeat(rising - (np.cumsum(new) - new), new) + np.arange(new.sum())
+        places = runs(rising, new)
         return self._sorted[places], partial(self._build, places, starts)
 
     def _build(self, places: np.ndarray, starts: np.ndarray, rows: Block) -> Block:
@@ -102,14 +101,3 @@ def _find(
         ends_series |= np.diff(numbers[order]) != 0
     starts = window_starts(ngram, times[order], ends_series)
     return order, starts[np.argsort(order[starts])]
-
-
-def _numbered(column: Any, name: str) -> np.ndarray:
-    """The same number for equal values. Nulls are a series too."""
-    try:
-        values = pa.array(column) if isinstance(column, np.ndarray) else contiguous(column)
-        return pc.dictionary_encode(values, null_encoding="encode").indices.to_numpy()
-    except pa.ArrowException:
-        raise ValueError(
-            f"group_by must name columns of single values, but {name!r} holds lists, arrays or structs."
-        ) from None

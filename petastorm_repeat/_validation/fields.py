@@ -46,6 +46,10 @@ class Key:
             raise TypeError(f"A {self._role} function must return its value or values, but it returned None.")
         return list(found) if isinstance(found, tuple) else [found]
 
+    def of_samples(self, parts: Sequence[Any]) -> Sequence[Any]:
+        """The parts with one value for each sample, once they have values outside a graph."""
+        return parts
+
     def collected(self, keys: Any) -> pa.Table:
         return collected_keys(keys, len(self.names) or None)
 

@@ -13,6 +13,7 @@ LAYERS = [
     {"_adapters", "_writing", "_epochs"},
     {"_mixing"},
     {"_opening"},
+    {"_outputs"},
     {"_petastorm"},
     {"_runtime"},
     {"_samples"},

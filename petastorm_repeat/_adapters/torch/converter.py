@@ -69,7 +69,8 @@ class TorchConverter:
         self.kind, self._batch_size, self._collate_fn, self._pins = kind, batch_size, collate_fn, pins
         self.max_rows = BlockOperator.max_rows if kind != "rows" else 1 << 14 if collate_fn is None else 1024
         steps = _fields_by_step(output)
-        paddings = _paddings(ChainMap(*steps.values()), output.ragged_fields, pad_value)
+        ragged = output.ragged_beside(pad_value)
+        paddings = _paddings(ChainMap(*steps.values()), ragged, pad_value)
         self._added: list[str] = []
         self._forms: dict[int | None, dict[str, Form]] = {step: {} for step in steps}
         for step, fields in steps.items():
@@ -79,8 +80,8 @@ class TorchConverter:
             for name, field in fields.items():
                 is_flag = name == output.padding_field or field.name in self._added
                 promotions = WIDENED if keeps_bools or is_flag else PROMOTED
-                form = Form(field, promotions, name in output.ragged_fields, paddings.get(name))
-                self._forms[step][name] = form
+                jagged = output.jagged.get(field.name) if name in ragged else None
+                self._forms[step][name] = Form(field, promotions, name in ragged, paddings.get(name), jagged)
 
     def __call__(self, block: Block) -> Sequence[Any]:
         if self._added:

@@ -75,6 +75,11 @@ class InMemBatchedDataLoader(LoopingLoader):
         seed = optional_whole_number("seed", seed)
         capacity = optional_whole_number("rows_capacity", rows_capacity, minimum=1)
         block, output = _read(reader, capacity)
+        if output.jagged:
+            raise ValueError(
+                f"InMemBatchedDataLoader cannot shuffle the Jagged fields {list(output.jagged)}. Use "
+                "make_parquet_loader, which keeps data that fits in memory too."
+            )
         source = MemorySource(block.num_rows)
         convert = TorchConverter(output, kind_for(self.transform_fn), block.num_rows)
         with source.locating_errors(block):

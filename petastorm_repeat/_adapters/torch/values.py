@@ -30,7 +30,8 @@ from petastorm_repeat._columns.blocks.buffers import (
 from petastorm_repeat._columns.blocks.splitting import batch_arrays, each_batch, slices
 from petastorm_repeat._columns.conversion.cells import as_dicts, naming_bad_text, python_values, record_cells
 from petastorm_repeat._columns.conversion.conform import plain_text
-from petastorm_repeat._columns.conversion.leaf_cells import leaf_cells
+from petastorm_repeat._columns.conversion.jagged import Jagged, JaggedField, jagged_batches, numpy_values
+from petastorm_repeat._columns.conversion.leaf_cells import LeafCells, leaf_cells
 from petastorm_repeat._columns.conversion.numbers import WIDENED, number_array, numbers_of, to_numbers
 from petastorm_repeat._columns.conversion.stacking import stack_batches
 from petastorm_repeat._columns.nulls.in_tensors import (
@@ -53,8 +54,16 @@ PROMOTED: Promotions = {**WIDENED, np.dtype(np.bool_): np.dtype(np.uint8)}
 class Form:
     """How one column of a block is delivered. `padding` is None if its lists are not padded."""
 
-    def __init__(self, field: UnischemaField, promotions: Promotions, is_ragged: bool, padding: Any = None):
+    def __init__(
+        self,
+        field: UnischemaField,
+        promotions: Promotions,
+        is_ragged: bool,
+        padding: Any = None,
+        jagged: JaggedField | None = None,
+    ):
         self.field, self.promotions, self.is_ragged, self.padding = field, promotions, is_ragged, padding
+        self.jagged = jagged
         self.leaf, self.is_stacked = leaves_of(field)[0], is_numeric(field) and not is_ragged
 
     def of(self, column: Column) -> Form:
@@ -71,6 +80,9 @@ def tensor_batches(column: Column, form: Form, size: int) -> list[Any] | np.ndar
     Tensors are made over an Arrow column's own memory, so the column must be nobody else's.
     """
     is_arrow = not isinstance(column, np.ndarray)
+    if form.jagged is not None:
+        values_of = partial(_jagged_values, form.promotions, is_arrow)
+        return jagged_batches(column, form.jagged, size, values_of, _tensor_or_list)
     if not is_arrow and column.dtype == object and size < len(column):
         return each_batch(
             lambda batch: split_tensors(tensor_batches(batch, form, size), size)[0], column, size
@@ -90,8 +102,10 @@ def tensor_batches(column: Column, form: Form, size: int) -> list[Any] | np.ndar
         raise CellError(name, None, f"{error.problem}. Convert it in a TransformSpec.") from None
 
 
-def array_batches(column: Column, form: Form, size: int) -> list[np.ndarray]:
+def array_batches(column: Column, form: Form, size: int) -> list[Any]:
     """What a `transform_fn` is given."""
+    if form.jagged is not None:
+        return jagged_batches(column, form.jagged, size, partial(_jagged_values, form.promotions, False))
 
     def convert(rows: Column) -> np.ndarray:
         if (own := form.of(rows)).is_stacked:
@@ -137,7 +151,20 @@ def map_nested(function: Callable[[Any], Any], value: Any) -> Any:
         return {key: map_nested(function, part) for key, part in value.items()}
     if type(value) in (list, tuple):
         return type(value)([map_nested(function, part) for part in value])
+    if type(value) is Jagged:
+        return Jagged(*(map_nested(function, part) for part in value))
     return function(value)
+
+
+def _jagged_values(to: Promotions, is_arrow: bool, cells: LeafCells) -> np.ndarray:
+    if cells.leaf.dtype.kind not in NATIVE_KINDS:
+        return numpy_values(cells)
+    values = _promoted(numbers_of(cells), to)
+    return in_place(values) if is_arrow else np.require(values, requirements=["C", "W"])
+
+
+def _tensor_or_list(values: np.ndarray) -> Any:
+    return values.tolist() if values.dtype == object else torch.from_numpy(values)
 
 
 def _number_batches(column: Column, form: Form, size: int, is_arrow: bool) -> list[Any] | np.ndarray:

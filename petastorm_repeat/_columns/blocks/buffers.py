@@ -135,6 +135,14 @@ def offsets_of(lengths: np.ndarray) -> np.ndarray:
     return offsets
 
 
+def runs(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """The numbers from each start on, as many as its length, end to end."""
+    offsets = offsets_of(lengths)
+    numbers = np.repeat(starts - offsets[:-1], lengths)
+    numbers += np.arange(offsets[-1])
+    return numbers
+
+
 def pieces(values: Any, offsets: np.ndarray) -> list[Any]:
     """The slices between each offset and the next. No library call makes writable ones faster."""
     return [values[start:stop] for start, stop in pairwise(offsets.tolist())]

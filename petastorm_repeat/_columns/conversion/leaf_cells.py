@@ -75,7 +75,7 @@ def _from_arrow(array: pa.Array, leaf: Leaf) -> LeafCells:
     for step in (*(leaf.path or (EACH,) * len(leaf.shape)), None):
         if step is None and leaf.dtype.kind == "f":
             array = with_nan(array)
-        if (nulls := null_mask(array)) is not None:
+        if (step is not None or not leaf.is_nullable) and (nulls := null_mask(array)) is not None:
             raise null_error(leaf.column, row_of(int(nulls.argmax()), lengths), leaf.keys)
         if isinstance(step, str):
             array = array.field(step)
@@ -130,6 +130,8 @@ def _checked(cells: LeafCells) -> LeafCells:
     for index, value in enumerate(values):
         if isinstance(value, list | np.ndarray):
             raise _wrong_shape(leaf, cells.row_of(index), "has too many axes")
+        if value is None and leaf.is_nullable:
+            continue
         if value is None and leaf.dtype.kind != "f":
             raise null_error(leaf.column, cells.row_of(index), leaf.keys)
         if value is None:

@@ -32,6 +32,7 @@ class Leaf:
     shape: Shape
     # From the column to the leaf: EACH into a list, or a name into a struct. Empty unless there is a struct.
     path: tuple[_Step | str, ...] = ()
+    is_nullable: bool = False  # Its values go to a list of objects, where a null is None.
 
     @cached_property
     def dtype(self) -> np.dtype:

@@ -38,6 +38,7 @@ def open_dataset(
     table_version: TableVersion | None = None,
     split: str | None = None,
     subset: str | None = None,
+    since_version: int | None = None,
 ) -> Listing:
     """A table's snapshot, or else the listing of plain Parquet."""
     version = _checked_version(table_version)

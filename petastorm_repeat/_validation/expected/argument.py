@@ -13,11 +13,21 @@ from petastorm_repeat._sources.parquet.manifest import load_manifest
 from petastorm_repeat._sources.tables import is_table_object, open_dataset
 from petastorm_repeat._validation.expected.assignment import Assignment, Request
 from petastorm_repeat._validation.expected.bad_rows import BadKeys, BadWindows
+from petastorm_repeat._validation.expected.stored_groups import StoredGroups
 from petastorm_repeat._validation.expected.stored_keys import StoredKeys
+from petastorm_repeat._validation.fields import Key
+from petastorm_repeat._validation.groups import GroupKey
 from petastorm_repeat._validation.judging.mixture import check_keys_differ
 from petastorm_repeat._validation.log import ExpectedKeys, MixtureSources, Run
 
 _RANGE_AT_ONCE = 1 << 19
+
+
+def key_for(expected: Any, key: Key) -> Key:
+    readers = getattr(expected, "readers", None)
+    reader = next(iter(readers.values())) if isinstance(readers, dict) else expected
+    group_by = getattr(getattr(reader, "_options", None), "group_by", ())
+    return GroupKey(key, group_by) if group_by else key
 
 
 def assignment_from(expected: Any, request: Request) -> Assignment:
@@ -109,11 +119,16 @@ def _selected(reader: Any, request: Request) -> Assignment:
             f"The key must be stored as it is delivered, but the reader's TransformSpec makes {edited}. "
             "Open the reader with row_id_field='row' and pass key='row', or pass the expected keys."
         )
+    if options.group_by:
+        return StoredGroups(request, reader).read()
     stored = StoredKeys(reader.dataset.manifest, request, reader)
     if options.on_bad_row == "raise":
         return stored.read()
+    key = request.key
     bad_keys = (
-        BadWindows(reader, stored.windows_with) if reader.ngram else BadKeys(reader, options, request.key)
+        BadWindows(reader, stored.windows_with)
+        if reader.ngram
+        else BadKeys(reader, options, None if key.function else key.names, stored.keys_of_rows)
     )
     return replace(stored.read(), bad_keys=(bad_keys,))
 

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from petastorm_repeat._validation import keys
-from petastorm_repeat._validation.expected import user_code
 from petastorm_repeat._validation.expected.stored import StoredRows, TableBatch
-from petastorm_repeat._validation.fields import Key
 
 
 class BadWindows:
@@ -27,8 +24,15 @@ class BadWindows:
 
 
 class BadKeys:
-    def __init__(self, reader: Any, options: Any, key: Key):
-        self._reader, self._options, self._key = reader, options, key
+    def __init__(
+        self,
+        reader: Any,
+        options: Any,
+        columns: Collection[str] | None,
+        keys_of: Callable[[StoredRows], pa.Table],
+    ):
+        """`keys_of` needs those columns. None is all."""
+        self._reader, self._options, self._columns, self._keys_of = reader, options, columns, keys_of
         self._found: dict[int, pa.Table] = {}
 
     def __call__(self) -> list[pa.Table]:
@@ -38,11 +42,11 @@ class BadKeys:
         return list(self._found.values())
 
     def _key_of(self, row_id: int) -> pa.Table:
-        manifest, key, options = self._reader.dataset.manifest, self._key, self._options
+        manifest, wanted, options = self._reader.dataset.manifest, self._columns, self._options
         ends, names = np.cumsum(manifest.group_rows), manifest.arrow_schema.names
         group = int(np.searchsorted(ends, row_id, "right"))
         stored = manifest.read(
-            group, [name for name in names if key.function or name in key.names] or names[:1]
+            group, [name for name in names if wanted is None or name in wanted] or names[:1]
         )
         (batch,) = stored.slice(len(stored) - (ends[group] - row_id), 1).combine_chunks().to_batches()
         row_ids = options.row_id_field and (options.row_id_field, row_id)
@@ -50,8 +54,4 @@ class BadKeys:
             TableBatch(manifest.listing, batch), 0, {}, decode=options.decode_codecs, row_ids=row_ids
         )
         rows.fill_nulls(options.fill_nulls)
-        return (
-            user_code.function_keys(key, rows)
-            if key.function
-            else keys.key_table(list(map(rows.stored, key.names)))
-        )
+        return self._keys_of(rows)

@@ -30,6 +30,7 @@ class StoredKeys:
     def __init__(self, manifest: Manifest, request: Request, reader: Any = None):
         self._listing = listing = manifest.listing
         self._request, self._key = request, request.key
+        self._columns = request.key.names  # that the keys are made of
         self._types = {field.name: field.type for field in manifest.arrow_schema}
         self._options = options = getattr(reader, "_options", None)
         self._ngram: Any = getattr(reader, "ngram", None)
@@ -108,7 +109,7 @@ class StoredKeys:
         """The library gives the rows in any order, so they count as one piece, and have no numbers."""
         names, predicate = list(snapshot.columns), self._options and self._options.predicate
         self._check_key(names)
-        needed = {*self._key.names, *getattr(self._filters, "columns", ())}
+        needed = {*self._columns, *getattr(self._filters, "columns", ())}
         needed.update(predicate.get_fields() if predicate else ())
         is_numbered = self._row_id in self._key.names
         if self._ngram is not None or (is_numbered and len(needed) > 1):
@@ -192,6 +193,9 @@ class StoredKeys:
     def _keys(self, rows: StoredRows) -> pa.Table:
         if self._ngram is not None:
             return self._window_keys(rows)
+        return self.keys_of_rows(rows)
+
+    def keys_of_rows(self, rows: StoredRows) -> pa.Table:
         if self._key.function is not None:
             return user_code.function_keys(self._key, rows)
         return keys.key_table([rows.stored(name) for name in self._key.names])

@@ -37,7 +37,7 @@ class _Iterations:
 
     def tensors(self, element: Any) -> list[Any]:
         """The key's parts, then the padding flags and the labels if there are any."""
-        parts, padding, labels = self._watch.values(element)
+        parts, padding, labels = self._watch.found_in(element)
         self._parts, self._has_padding = len(parts), padding is not None
         others = [tf.convert_to_tensor(each) for each in (padding, labels) if each is not None]
         return [*map(_key_tensor, parts), *others]
@@ -58,8 +58,9 @@ class _Iterations:
                 return position + 1
             stream = self._streams[ticket] = self._watch.stream(None, resumed=True)
         padding = arrays[self._parts] if self._has_padding else None
+        parts = self._watch.key.of_samples(arrays[: self._parts])
         with self._watch.recorder.lock:  # So that a state's position agrees with its keys.
-            stream.add(Values(arrays[: self._parts], padding, arrays[-1] if self._watch.label else None))
+            stream.add(Values(parts, padding, arrays[-1] if self._watch.label else None))
             stream.position = position + 1
             if stream.position == self.length:
                 stream.end()

@@ -25,6 +25,11 @@ class Watch:
     bad_keys: Callable[[], list[Any]]
 
     def values(self, element: Any) -> Values:
+        found = self.found_in(element)
+        return found._replace(parts=self.key.of_samples(found.parts))
+
+    def found_in(self, element: Any) -> Values:
+        """It works inside a graph too."""
         labels, *others = [None] if self.label is None else self.label.parts(element)
         if others:
             raise ValueError("A label function must return one label for each sample, but returned a tuple.")

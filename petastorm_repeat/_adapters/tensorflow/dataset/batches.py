@@ -72,7 +72,7 @@ def _parsed(rows: Chain, batching: Batching, is_static: bool) -> tf.data.Dataset
                 f"{parsed.element_spec}. Leave label out if the function makes its own (features, label)."
             )
         _check_label(batching.label, list(parsed.element_spec))
-    ragged = rows.pipeline.output.ragged_fields
+    ragged = rows.pipeline.output.ragged_beside(batching.pad_value)
     batches = batch_parsed_rows(
         parsed, batching.size, is_static, ragged, batching.pad_value, batching.pad_at_start
     )

@@ -134,7 +134,8 @@ class Chain:
         output, batched = self.pipeline.output, self.pipeline.batch is not None
         key = batched, bool(self.padding)
         if key not in self.packers:
-            options = {"batched": batched, "ragged": output.ragged_fields, **self.padding}
+            ragged = output.ragged_beside(self.padding.get("pad_value"))
+            options = {"batched": batched, "ragged": ragged, **self.padding}
             self.packers[key] = Packer(output.fields, output.arrow_types, **options)
         return self.packers[key]
 

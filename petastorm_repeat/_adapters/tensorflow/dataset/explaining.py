@@ -24,7 +24,7 @@ def explanation(chain: Chain, plain_calls: Sequence[str]) -> str:
         parts.append("Pass vectorize=True when you make the dataset, to run row functions on whole batches.")
     elif any(where.startswith(_BY_ROW) for _, where in lines):
         parts.append("A call that runs row by row is slow. If a map can take a batch, put it after batch().")
-    stats = stats_of(chain.runtime.pool)
+    stats = stats_of(chain.runtime.pool, chain.pipeline)
     return "\n\n".join([*parts, str(stats)] if stats.steps else parts)
 
 
