@@ -9,6 +9,7 @@ from benchmarks import (
     digest,
     features,
     mixing,
+    recommenders,
     release,
     remote,
     scaling,
@@ -27,6 +28,7 @@ SECTIONS = {
     "row-functions": speed.row_functions,
     "pytorch": speed.in_pytorch,
     "spark": spark.measure,
+    "recommenders": recommenders.measure,
     "stats": stats.measure,
     "release": release.measure,
     "memory": scaling.memory,
@@ -49,7 +51,7 @@ SECTIONS = {
 def main():
     parser = argparse.ArgumentParser("scripts/benchmark", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS), help="sections to run")
-    parser.add_argument("--cases", nargs="+", default=[], help="of spark and release, by a part of the name")
+    parser.add_argument("--cases", nargs="+", default=[], help="of a section, by a part of the name")
     parser.add_argument("--without", nargs="+", default=[], help="contenders to leave out, such as Grain")
     parser.add_argument("--repeats", type=int, default=5, help="runs of each contender")
     parser.add_argument("--scale", type=float, default=1.0, help="share of the rows, for a quick check")

@@ -125,11 +125,43 @@ def loader(package, url, name, first_rows=None, watch=False, **options):
         with make(url, size, **options) as batches:
             loop = iter(batches)
             wanted = itertools.islice(loop, first_rows and math.ceil(first_rows / size))
-            counts = in_python(batch["id"].numpy() for batch in wanted)
+            ids = (batch["id"] for batch in wanted)
+            counts = in_python((each.values if isinstance(each, tuple) else each).numpy() for each in ids)
             taken.update(watching.stop() if watching else {})
         return counts
 
     run.afterwards = taken.copy
+    return run
+
+
+def by_hand(url, name, floats, lists):
+    """What one writes with pyarrow for an embedding model. It shuffles only inside a row group."""
+    import torch
+
+    size, random = WORKLOADS[name].batch, np.random.default_rng(0)
+
+    def batches_of(part, number):
+        table = pq.ParquetFile(part).read_row_group(number, ["id", *floats, *lists], use_threads=False)
+        table = table.take(random.permutation(len(table))).combine_chunks()
+        ids, dense = table["id"].to_numpy(), np.stack([table[each].to_numpy() for each in floats], axis=1)
+        jagged = [
+            (each.values.to_numpy(), each.offsets.to_numpy()) for each in (table[n].chunk(0) for n in lists)
+        ]
+        for first in range(0, len(table), size):
+            batch = {
+                "id": torch.tensor(ids[first : first + size]),
+                "dense": torch.from_numpy(dense[first : first + size]),
+            }
+            for column, (values, offsets) in zip(lists, jagged, strict=True):
+                own = offsets[first : first + size + 1]
+                batch[column] = torch.from_numpy(values[own[0] : own[-1]]), torch.from_numpy(own - own[0])
+            yield batch
+
+    def run():
+        files = parts(url.removeprefix("file://"))
+        groups = [(part, number) for part in files for number in range(pq.read_metadata(part).num_row_groups)]
+        return in_python(batch["id"].numpy() for group in groups for batch in batches_of(*group))
+
     return run
 
 
@@ -284,6 +316,7 @@ CONTENDERS = {
         padded,
         mixture,
         loader,
+        by_hand,
         hugging_face_loader,
         lance_loader,
         mosaic_loader,

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Callable
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ import pyarrow.parquet as pq
 FLOATS = [f"x{number}" for number in range(40)]
 # The greatest length of each list, and how many different values it holds.
 LISTS = {"tokens": (128, 50_000), "history": (64, 1_000_000), "tags": (16, 1_000), "clicks": (8, 2)}
+QUERY_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,12 @@ def list_columns(ids, random):
         **{name: lists(*sizes) for name, sizes in LISTS.items()},
         "text": pc.binary_join(pa.ListArray.from_arrays(text.offsets, words.take(text.values)), " "),
     }
+
+
+def click_columns(ids, random):
+    lists = {name: each for name, each in list_columns(ids, random).items() if name in LISTS}
+    floats = {name: random.standard_normal(len(ids), np.float32) for name in FLOATS[:13]}
+    return {"id": ids, "query": ids // QUERY_ROWS, **floats, **lists}
 
 
 def write_groups(folder, rows, group_rows, columns):
@@ -223,10 +231,10 @@ def write_spark_table(folder, rows, _):
         spark.range(rows, numPartitions=8).selectExpr("id", *columns).write.parquet(str(folder))
 
 
-def write_spark_lists(folder, rows, _):
+def write_spark_lists(folder, rows, _, columns=list_columns):
     """NumPy draws the values, since Spark is slow to make lists."""
     with tempfile.TemporaryDirectory() as scratch, spark_session() as spark:
-        write_groups(Path(scratch) / "drawn", rows, 100_000, list_columns)
+        write_groups(Path(scratch) / "drawn", rows, 100_000, columns)
         spark.read.parquet(f"{scratch}/drawn").coalesce(2).write.parquet(str(folder))
 
 
@@ -245,6 +253,7 @@ WORKLOADS = {
     "tiny groups": Workload(20_000, 1, 0, 1024, write_one_file, is_table=True),
     "spark table": Workload(30_000_000, 0, 0, 1024, write_spark_table, is_table=True),
     "spark lists": Workload(3_000_000, 0, 0, 1024, write_spark_lists, is_table=True),
+    "spark clicks": Workload(2_000_000, 0, 0, 1024, partial(write_spark_lists, columns=click_columns), True),
 }
 
 

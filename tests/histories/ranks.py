@@ -8,39 +8,72 @@ import pickle
 from collections import Counter
 from dataclasses import dataclass
 from itertools import islice
+from operator import itemgetter
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import torch
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from petastorm_repeat import make_reader, mix
 from petastorm_repeat.pytorch import DataLoader, make_parquet_loader
-from tests.histories.setups import PADDING, PAIRS, read_rows, rows_of
+from tests.histories import setups
+from tests.histories.setups import PADDING, PAIRS
+from tests.support.grouped import as_lists
 from tests.support.resuming import through_json
 
 STORED_ROWS, STEP_ROWS = 47, 12
 RARE = 5  # The ids below this are a mixture's second source.
 SOURCES = {"rare": range(RARE), "common": range(RARE, STORED_ROWS)}
+STACKED = {"ragged_fields": ["tokens"], "stack_fields": {"dense": ["x", "y"], "sparse": ["ones", "twos"]}}
 rank_counts = st.integers(1, 4)
 
 
 class Data(dict):
-    """Locations by source, and by whether they have the two more rows that as many pairs need."""
+    """Locations by source and by what a sample is. Pairs need two more rows, and a group has up to three."""
 
     __hash__ = object.__hash__
 
     def __init__(self, folder):
-        def written(name, ids):
-            table = pa.table({"id": ids, "parity": [number % 2 for number in ids]})
-            pq.write_table(table, path := folder / f"{name}-{len(ids)}.parquet", row_group_size=9)
-            return str(path)
-
         for name, ids in {**SOURCES, "all": range(STORED_ROWS + 2)}.items():
-            self.update(
-                {(name, more): written(name, range(ids[0], ids.stop + 2 * more)) for more in (False, True)}
-            )
+            members = [(number, member) for number in ids for member in members_of(number)]
+            layouts = {
+                "rows": [(number, 0) for number in ids],
+                "series": [(number, 0) for number in range(ids[0], ids.stop + 2)],
+                "groups": members,
+                "scattered groups": sorted(members, key=lambda row: row[1]),
+            }
+            for samples, rows in layouts.items():
+                self[name, samples] = str(folder / f"{name}-{samples}.parquet")
+                table = pa.Table.from_pylist([stored_row(*row) for row in rows])
+                pq.write_table(table, self[name, samples], row_group_size=9)
+
+
+def members_of(number):
+    return range(1 + number % 3)
+
+
+def stored_row(number, member):
+    tokens = list(range(number, number + (number + member) % 4))
+    row = {"id": number, "parity": number % 2, "x": number + member / 4, "y": member}
+    return row | {"tokens": tokens, "ones": [1] * (number % 2), "twos": [2] * (member + 1)}
+
+
+def rows_of(batch):
+    """Its samples' ids, once their values have been checked."""
+    if "dense" in batch:
+        values = {name: as_lists(batch[name]) for name in ("id", "dense", "tokens")}
+        is_grouped = not torch.is_tensor(batch["dense"])
+        ids = values["id"]
+        samples = [[stored_row(i, n) for n in (members_of(i) if is_grouped else [0])] for i in ids]
+        for name, value_of in {"dense": itemgetter("x", "y"), "tokens": itemgetter("tokens")}.items():
+            expected = [[list(value_of(row)) for row in rows] for rows in samples]
+            assert values[name] == (expected if is_grouped else [rows[0] for rows in expected])
+        sparse = as_lists(batch["sparse"].values if is_grouped else batch["sparse"])
+        assert sparse == [row[name] for name in ("ones", "twos") for rows in samples for row in rows]
+    return setups.rows_of(batch)
 
 
 @dataclass(frozen=True)
@@ -50,19 +83,22 @@ class Job:
     remainder: str
     virtual_shards: int
     seed: int
-    has_series: bool
+    samples: str
+    ragged_format: str
     pool: str
 
     def open(self, url, rank=0, count=1, remainder=None):
         remainder, size = remainder or self.remainder, STEP_ROWS // count
         options = {"cur_shard": rank, "shard_count": count, "virtual_shards": self.virtual_shards}
         options |= {
-            "schema_fields": PAIRS if self.has_series else ["id"],
             "seed": self.seed,
             "shuffle_buffer_size": 30,
+            "ragged_format": self.ragged_format,
+            "group_by": "id" if "groups" in self.samples else None,
         }
+        options |= {"schema_fields": PAIRS} if self.samples == "series" else STACKED
         options |= {"reader_pool_type": self.pool, "shard_remainder": remainder}
-        sources, weights = {name: url[name, self.has_series] for name in SOURCES}, {"common": 2, "rare": 1}
+        sources, weights = {name: url[name, self.samples] for name in SOURCES}, {"common": 2, "rare": 1}
         if self.kind == "mixture":
             readers = {name: make_reader(each, **options) for name, each in sources.items()}
             mixture = mix(readers, weights, rows_per_epoch=self.rows)
@@ -70,7 +106,10 @@ class Job:
         if self.kind == "dict":
             options |= {"weights": weights, "rows_per_epoch": self.rows}
             return make_parquet_loader(sources, size, drop_last=remainder == "drop", **options)
-        url, options["filters"] = url["all", False], [("id", "<", self.rows + 2 * self.has_series)]
+        url, options["filters"] = (
+            url["all", self.samples],
+            [("id", "<", self.rows + 2 * (self.samples == "series"))],
+        )
         if self.kind == "DataLoader":
             return DataLoader(make_reader(url, **options), size)
         return make_parquet_loader(url, size, drop_last=remainder == "drop", **options)
@@ -80,7 +119,7 @@ class Job:
 def order_of(job, url, epoch):
     with job.open(url, remainder="keep") as loader:
         loader.sampler.set_epoch(epoch)
-        order = read_rows(loader)
+        order = [row for batch in loader for row in rows_of(batch)]
     if job.kind in ("mixture", "dict"):
         assert len(order) == job.rows and abs(sum(row < RARE for row in order) - job.rows / 3) < 1
         so_far = Counter(order + [row for earlier in range(epoch) for row in order_of(job, url, earlier)])
@@ -113,7 +152,8 @@ jobs = st.builds(
     st.sampled_from(["keep", "pad", "drop"]),
     st.sampled_from([12, 24]),
     st.integers(0, 1),
-    st.booleans(),
+    st.sampled_from(["rows", "series", "groups", "scattered groups"]),
+    st.sampled_from(["rows", "offsets"]),
     st.sampled_from(["dummy", "dummy", "thread"]),
 ).filter(lambda job: (job.kind, job.remainder) != ("DataLoader", "keep"))
 

@@ -29,6 +29,9 @@ class _Parts(NamedTuple):
 class Jagged(_Parts):
     """A batch of lists, as a named tuple of arrays or tensors. List i is `values[offsets[i]:offsets[i + 1]]`.
 
+    For a field of groups, `values` is what a batch of all their rows would hold, and `offsets` count those rows.
+    So stacked lists are laid out column after column there too.
+
     Attributes:
         values: The elements of all lists, end to end. For lists of lists it is a `Jagged` too.
         offsets: Where each list starts, from 0, and then where the last one ends. They are int64.
