@@ -29,8 +29,8 @@ class _Parts(NamedTuple):
 class Jagged(_Parts):
     """A batch of lists, as a named tuple of arrays or tensors. List i is `values[offsets[i]:offsets[i + 1]]`.
 
-    For a field of groups, `values` is what a batch of all their rows would hold, and `offsets` count those rows.
-    So stacked lists are laid out column after column there too.
+    For a field of groups, `values` is what a batch of all their rows would hold, and `offsets` count those
+    rows. So stacked lists are laid out column after column there too.
 
     Attributes:
         values: The elements of all lists, end to end. For lists of lists it is a `Jagged` too.
@@ -96,7 +96,7 @@ def _batches(
         bounds.append(each[bounds[-1]])
     values = values.reshape(bounds[-1][-1], *fixed)
     if (axis := field.stacked_axis) is not None:
-        columns = np.arange(shape[axis])[:, np.newaxis]
+        columns = np.arange(shape[axis] or 0)[:, np.newaxis]
         rows = (np.arange(start, stop) for start, stop in pairwise(bounds[axis]))
         order = np.concatenate([(each * len(columns) + columns).ravel() for each in rows])
         lengths = levels.pop()[order]

@@ -30,7 +30,7 @@ class StoredGroups(StoredKeys):
         table = self._table(sorted(self._members))
         kept = request.keep.of(table if request.includes(0) else table[:0])
         found = replace(found, whole=replace(found.whole, keys=kept, share=request.share), rows=len(table))
-        if self._options.on_bad_row == "raise":
+        if self._options is None or self._options.on_bad_row == "raise":
             return found
         return replace(found, bad_keys=(BadKeys(self._reader, self._options, self._group_by, self._keys_of),))
 
