@@ -241,6 +241,7 @@ _READER_OPTIONS: dict[str, dict[str, Any]] = {
     "filters": {"type": _json, "help": 'JSON, such as [["year", ">=", 2020]]'},
     "storage_options": {"type": _json, "help": "JSON, for the file system"},
     "table_version": {"type": _version, "help": "a Delta version, an Iceberg snapshot id, or an ISO time"},
+    "since_version": {"type": int, "help": "only the rows appended after this version or snapshot id"},
     "split": {"help": "one split of a folder in Hugging Face's layout, or all"},
     "subset": {"help": "one configuration of such a folder"},
 }
@@ -252,7 +253,7 @@ _PROFILE_OPTIONS: dict[str, dict[str, Any]] = {
     "decode_images": {"type": _json, "help": 'JSON, such as {"image": [224, 224]}'},
     "max_image_pixels": {"type": int, "help": "the most pixels that an image may have"},
 }
-_OPENING_OPTIONS = ("storage_options", "table_version", "split", "subset")
+_OPENING_OPTIONS = ("storage_options", "table_version", "since_version", "split", "subset")
 
 
 def _parser() -> argparse.ArgumentParser:

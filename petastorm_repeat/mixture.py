@@ -12,7 +12,9 @@ from petastorm_repeat._checks import optional_whole_number, whole_number
 from petastorm_repeat._mixing import open_mixture
 from petastorm_repeat._opening import reordered_runtime, runtime_of
 from petastorm_repeat._options import Bytes
+from petastorm_repeat._order.order import Order
 from petastorm_repeat._runtime.memory import fitting_virtual_shards
+from petastorm_repeat.errors import NoDataAvailableError
 from petastorm_repeat.reader import Location, Reader, make_reader
 
 __all__ = ["Mixture", "mix"]
@@ -107,15 +109,17 @@ def _open_for_training(
     virtual_shards: int | None,
     shuffle_buffer_size: int | Mapping[str, int],
     table_version: Any = None,
+    since_version: Any = None,
     **options: Any,
 ) -> Reader:
     """For the one-call functions: a location, or a mixture of several, with virtual shards that fit.
 
     One `shuffle_buffer_size` is divided equally, so that a state loads under other weights.
     """
-    _check_locations(url, weights, rows_per_epoch, table_version)
+    _check_locations(url, weights, rows_per_epoch)
     urls: Any = url if isinstance(url, Mapping) else {"": url}
-    versions = table_version if isinstance(table_version, Mapping) else dict.fromkeys(urls, table_version)
+    versions = _by_name(url, "table_version", table_version)
+    starts = _by_name(url, "since_version", since_version)
     ranks, seed, sizes = options.get("shard_count") or 1, options.get("seed"), shuffle_buffer_size
     if not isinstance(sizes, Mapping):
         size = -(-whole_number("shuffle_buffer_size", sizes, minimum=0) // len(urls))
@@ -125,12 +129,15 @@ def _open_for_training(
         for name, each in urls.items():
             own: dict[str, Any] = {
                 "table_version": versions.get(name),
+                "since_version": starts.get(name),
                 "shuffle_buffer_size": sizes.get(name, 0),
             }
             readers[name] = make_reader(each, virtual_shards=virtual_shards or ranks, **own, **options)
             opened.callback(readers[name].stop)
         runtimes: dict[str, Any] = {name: runtime_of(reader) for name, reader in readers.items()}
         pipelines = [runtime.pipeline for runtime in runtimes.values()]
+        if weights is None and since_version is not None and options.get("require_non_empty", True):
+            _check_new_rows(pipelines[0].order)
         count = virtual_shards or fitting_virtual_shards(pipelines, ranks, pipelines[0].memory_limit)
         for name, reader in readers.items():
             # A mixture gives each of its sources a seed of its own.
@@ -147,7 +154,7 @@ def _open_for_training(
     return made
 
 
-def _check_locations(url: Any, weights: Any, rows_per_epoch: Any, table_version: Any) -> None:
+def _check_locations(url: Any, weights: Any, rows_per_epoch: Any) -> None:
     if not isinstance(url, Mapping):
         if weights is not None or rows_per_epoch is not None:
             raise ValueError(
@@ -162,13 +169,27 @@ def _check_locations(url: Any, weights: Any, rows_per_epoch: Any, table_version:
     if readers := [name for name, each in url.items() if isinstance(each, Reader)]:
         raise ValueError(f"The dict needs locations, but {readers} are readers. Pass mix(readers, weights).")
     _check_weights(url, weights)
-    if table_version is not None and not (
-        isinstance(table_version, Mapping) and set(table_version) <= set(url)
-    ):
-        raise ValueError(
-            f"For several locations, table_version must be a dict by the names {list(url)}, but got "
-            f"{table_version!r:.200}."
+
+
+def _check_new_rows(order: Order) -> None:
+    """No rank may have a step, or all must: the others would wait for one that has none."""
+    if order.shard.remainder == "keep" and 0 < (rows := order.units.total_rows) < order.shard.count:
+        raise NoDataAvailableError(
+            f"Every rank needs a row for a step, but since_version leaves {rows} for {order.shard.count} "
+            "ranks. Use fewer ranks, or pass shard_remainder='pad' and leave out the rows with is_padding."
         )
+
+
+def _by_name(url: Any, option: str, version: Any) -> Mapping[str, Any]:
+    """Each location's own version. A single location has an empty name."""
+    if not isinstance(url, Mapping):
+        return {"": version}
+    if version is not None and not (isinstance(version, Mapping) and set(version) <= set(url)):
+        raise ValueError(
+            f"For several locations, {option} must be a dict by the names {list(url)}, but got "
+            f"{version!r:.200}."
+        )
+    return version or {}
 
 
 def _check(readers: Any, weights: Any) -> None:

@@ -224,7 +224,8 @@ def make_reader(
             Those columns stay single values, and every other field becomes ragged. Batch sizes, shuffle
             buffers and lengths then count groups.
         since_version: Reads only the rows that were appended to a table after that Delta version or Iceberg
-            snapshot id. A commit in between that changed or removed rows is an error.
+            snapshot id, up to `table_version`. A commit in between that changed or removed rows is an error.
+            With no new rows the reader is empty, whatever `require_non_empty` says.
 
     Returns:
         A `Reader`. Use it in a `with` block, or call `stop()` when you are done.
@@ -684,6 +685,7 @@ def _checked(arguments: Mapping[str, Any], *, batched: bool) -> ReaderOptions:
         "decode_images": {} if given.decode_images is None else given.decode_images,
         "decode_codecs": bool(given.decode_codecs),
         "pool_type": given.reader_pool_type,
+        "require_non_empty": given.require_non_empty and given.since_version is None,
     }
     return ReaderOptions(**as_given | worked_out)
 

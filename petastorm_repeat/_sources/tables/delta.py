@@ -20,6 +20,7 @@ import pyarrow as pa
 from petastorm_repeat._sources.stores.access import Store
 from petastorm_repeat._sources.stores.file_bytes import in_words
 from petastorm_repeat._sources.stores.urls import StorageOptions, parse_url, renewal, resolve
+from petastorm_repeat._sources.tables.appends import appended_to_delta, check_not_vacuumed
 from petastorm_repeat._sources.tables.delta_log import Log, TableState
 from petastorm_repeat._sources.tables.delta_stores import DeltaVersion, our_options
 from petastorm_repeat._sources.tables.delta_types import (
@@ -68,6 +69,7 @@ def open_table(
     version: int | datetime.datetime | None,
     filesystem: Any,
     storage_options: StorageOptions | None,
+    since: int | None,
 ) -> Snapshot:
     """`table` is a DeltaTable, a DeltaVersion, or a folder's URL."""
     if isinstance(table, str):
@@ -75,26 +77,35 @@ def open_table(
     else:
         table = table if isinstance(table, DeltaVersion) else DeltaVersion.of(table)
         url, options, version = table.url, table.options, table.number if version is None else version
+        since = table.since if since is None else since
     if isinstance(table, DeltaVersion) and table.store and filesystem is None and storage_options is None:
         store = table.store
     else:
         storage_options = our_options(url, options or {}) if storage_options is None else storage_options
         found, _ = resolve(url, filesystem=filesystem, storage_options=storage_options)
         store = Store(found, renewal(url, filesystem, storage_options))
-    return snapshot_in(store, url, version, options)
+    return snapshot_in(store, url, version, options, since)
 
 
 def snapshot_in(
-    store: Store, url: str, version: int | datetime.datetime | None = None, options: Any = None
+    store: Store,
+    url: str,
+    version: int | datetime.datetime | None = None,
+    options: Any = None,
+    since: int | None = None,
 ) -> Snapshot:
     root = resolve(url, filesystem=store.filesystem)[1]
     log = Log(store, root)
     number = log.version_at(version) if isinstance(version, datetime.datetime) else version
     origin = DeltaVersion(
-        root if store.is_local else url, options, log.newest if number is None else number, store
+        root if store.is_local else url, options, log.newest if number is None else number, store, since=since
     )
     state = log.state_at(origin.number)
     _check_protocol(state, origin.url)
+    if since is not None:
+        state.files, commits = appended_to_delta(log, origin.url, since, origin.number)
+        by_path = {_located(store, root, uri): commit for uri, commit in commits.items()}
+        check_not_vacuumed(store, f"the Delta table {origin.url}", since, by_path)
     try:
         return _snapshot(state, origin, store, root)
     except UnknownTypeError as error:
@@ -162,6 +173,7 @@ def _snapshot(state: TableState, origin: DeltaVersion, store: Store, root: str) 
         paths=origin.url,
         files=files,
         table_version=origin.number,
+        since_version=origin.since,
         columns=columns,
         widened=frozenset(
             each["name"] for each in declared if "delta.typeChanges" in (each.get("metadata") or ())

@@ -106,23 +106,36 @@ class Log:
             )
         start = max((each for each in self._checkpoints if each <= version), default=-1)
         numbers = range(start + 1, version + 1)
-        for number in (each for each in numbers if each not in self._commits):
-            with self._reading(self._folder):  # A listing may miss a commit, and show the one after it.
-                (self._commits[number],) = self._store.infos([f"{self._folder}/{number:020}.json"])
-            if not self._commits[number].is_file:
-                raise DataReadError(
-                    f"Cannot open version {version} of the Delta table {self._root}: its log lacks the "
-                    f"commit {number}. {VACUUMED}"
-                )
+        if (missing := self.first_missing(numbers)) is not None:
+            raise DataReadError(
+                f"Cannot open version {version} of the Delta table {self._root}: its log lacks the "
+                f"commit {missing}. {VACUUMED}"
+            )
         state = TableState()
         for part in self._checkpoints.get(start, ()):
             self._apply_checkpoint(state, part)
+        for file, actions in self.commits(numbers):
+            with parsing(file):
+                state.apply(actions)
+        return state
+
+    def first_missing(self, numbers: range) -> int | None:
+        for number in (each for each in numbers if each not in self._commits):
+            with self._reading(self._folder):  # A listing may miss a commit, and show the one after it.
+                (found,) = self._store.infos([f"{self._folder}/{number:020}.json"])
+            if not found.is_file:
+                return number
+            self._commits[number] = found
+        return None
+
+    def commits(self, numbers: range) -> Iterator[tuple[pafs.FileInfo, list[Action]]]:
+        """Each one's file and actions. None may be missing."""
         for first in range(0, len(numbers), _FILES_AT_ONCE):
             files = [self._commits[each] for each in numbers[first : first + _FILES_AT_ONCE]]
             for file, data in zip(files, in_parallel(self._fetch, files, self._store.threads), strict=True):
-                with _parsing(file):
-                    state.apply(_json_actions(data))
-        return state
+                with parsing(file):
+                    actions = _json_actions(data)
+                yield file, actions
 
     def version_at(self, time: datetime.datetime) -> int:
         """The last version that was committed by that time."""
@@ -153,14 +166,14 @@ class Log:
 
     def _own_time(self, version: int) -> int | None:
         data = self._fetch(file := self._commits[version])
-        with _parsing(file):
+        with parsing(file):
             first = _json_actions(data, most=1)
             time = (first[0].get("commitInfo") or {}).get("inCommitTimestamp") if first else None
             return None if time is None else int(time)
 
     def _apply_checkpoint(self, state: TableState, file: pafs.FileInfo) -> None:
         data, sidecars = self._fetch(file), []
-        with _parsing(file):
+        with parsing(file):
             for actions in [_json_actions(data)] if file.path.endswith(".json") else _parquet_actions(data):
                 state.apply([action for action in actions if not action.get("remove")])
                 sidecars += [action["sidecar"]["path"] for action in actions if action.get("sidecar")]
@@ -189,7 +202,7 @@ class Log:
 
 
 @contextlib.contextmanager
-def _parsing(file: pafs.FileInfo) -> Iterator[None]:
+def parsing(file: pafs.FileInfo) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, LookupError, TypeError, AttributeError, pa.ArrowException) as error:

@@ -37,6 +37,7 @@ class DeltaVersion:
     number: int
     store: Store | None = field(default=None, repr=False, compare=False)
     beyond_deltalake: str | None = None  # what the table has that deltalake refuses, misreads or hangs on
+    since: int | None = None  # It stands only for the rows that were appended after this version.
 
     @classmethod
     def of(cls, table: Any) -> DeltaVersion:

@@ -24,7 +24,9 @@ from petastorm_repeat._sources.stores.access import Store
 from petastorm_repeat._sources.stores.file_bytes import in_words
 from petastorm_repeat._sources.stores.retries import in_parallel, refuses_keys
 from petastorm_repeat._sources.stores.urls import StorageOptions, renewal, resolve
+from petastorm_repeat._sources.tables.appends import check_not_vacuumed
 from petastorm_repeat._sources.tables.columns import FIELD_ID, Column, delivered_field, inner_fields
+from petastorm_repeat._sources.tables.iceberg_appends import AppendedTask, AppendsScan
 from petastorm_repeat._sources.tables.iceberg_stores import LatestIO, located, scan_of_file
 from petastorm_repeat._sources.tables.narrowing import narrowed
 from petastorm_repeat._sources.tables.snapshot import NONE_DELETED, VACUUMED, Snapshot, TableFile
@@ -65,30 +67,34 @@ def open_table(
     version: int | datetime.datetime | None,
     filesystem: Any,
     storage_options: StorageOptions | None,
+    since: int | None,
 ) -> Snapshot:
     """`table` is a Table, a scan, or the URL of a metadata file."""
     if isinstance(table, str):
         found, _ = resolve(table, filesystem=filesystem, storage_options=storage_options)
-        return snapshot_in(Store(found, renewal(table, filesystem, storage_options)), table, version)
+        return snapshot_in(Store(found, renewal(table, filesystem, storage_options)), table, version, since)
     scan = _scan(table)
     latest_io = LatestIO(table, scan)
     try:
-        return _opened(scan, version, filesystem, storage_options, latest_io)
+        return _opened(scan, version, since, filesystem, storage_options, latest_io)
     except OSError as error:  # The table may have been loaded hours ago.
         if not refuses_keys(error):
             raise
-    return _opened(scan.update(io=latest_io()), version, filesystem, storage_options, latest_io)
+    return _opened(scan.update(io=latest_io()), version, since, filesystem, storage_options, latest_io)
 
 
-def snapshot_in(store: Store, url: str, version: int | datetime.datetime | None = None) -> Snapshot:
+def snapshot_in(
+    store: Store, url: str, version: int | datetime.datetime | None = None, since: int | None = None
+) -> Snapshot:
     with _explaining_missing_files():
         scan = scan_of_file(url, store)
-    return _opened(scan, version, None, None, LatestIO(None, scan))
+    return _opened(scan, version, since, None, None, LatestIO(None, scan))
 
 
 def _opened(
     scan: DataScan,
     version: int | datetime.datetime | None,
+    since: int | None,
     filesystem: Any,
     storage_options: StorageOptions | None,
     latest_io: LatestIO,
@@ -96,10 +102,15 @@ def _opened(
     with _explaining_missing_files():
         if version is not None and (chosen := _chosen(scan, version)) != scan.snapshot():
             scan = scan.update(snapshot_id=chosen.snapshot_id)  # That also brings back its columns.
+        scan = scan if since is None else AppendsScan.of(scan, since)
         tasks = _tasks(scan)
         urls = [task.file.file_path for task in tasks]
         store, paths = located(scan, urls, filesystem, storage_options, latest_io)
         files = _files(scan, tasks, store, paths)
+    if isinstance(scan, AppendsScan):
+        pairs = zip(paths, tasks, strict=True)
+        commits = {path: task.commit for path, task in pairs if isinstance(task, AppendedTask)}
+        check_not_vacuumed(store, scan.table_in_words, scan.since, commits)
     if scan.row_filter != AlwaysTrue():
         schema = scan.table_metadata.schema()  # pyiceberg reads a filter by the latest names.
         bound = bind(schema, scan.row_filter, scan.case_sensitive)
@@ -216,6 +227,7 @@ def _snapshot(
         paths=metadata.location,
         files=tuple(replace(file, partition=partition(task.file)) for file, task in pairs),
         table_version=None if current is None else current.snapshot_id,
+        since_version=scan.since if isinstance(scan, AppendsScan) else None,
         columns=columns,
         statistics={
             each.name: _statistics(tasks, each, kind)

@@ -42,6 +42,9 @@ def open_dataset(
 ) -> Listing:
     """A table's snapshot, or else the listing of plain Parquet."""
     version = _checked_version(table_version)
+    since = optional_whole_number(
+        "since_version", since_version, minimum=0, remedy="Pass the table_version of an earlier reader."
+    )
     is_list = isinstance(location, Sequence) and not isinstance(location, str | bytes)
     urls, given = list(location) if is_list else [location], filesystem
 
@@ -51,7 +54,7 @@ def open_dataset(
                 f"A table has no splits or subsets, but got split={split!r} and subset={subset!r}. Choose "
                 "rows with filters."
             )
-        return module_for(kind).open_table(urls[0], version, given, storage_options)
+        return module_for(kind).open_table(urls[0], version, given, storage_options, since)
 
     if len(urls) == 1 and (kind := _kind_of_object(urls[0])):
         return table(kind)
@@ -68,11 +71,12 @@ def open_dataset(
         listing = None
     if listing is None:  # Outside the handler, so that an error does not show the refusal as its cause.
         return table(DELTA)
-    if version is not None:
-        raise ValueError(
-            f"table_version={version} needs a Delta or Iceberg table, but {urls[0]} is plain Parquet. "
-            "Leave it out."
-        )
+    for name, value in (("table_version", version), ("since_version", since)):
+        if value is not None:
+            raise ValueError(
+                f"{name}={value} needs a Delta or Iceberg table, but {urls[0]} is plain Parquet. "
+                "Leave it out."
+            )
     refuse_misread_files(listing, urls[0])
     renew = renewal(urls[0], given, storage_options)
     return listing if renew is None else replace(listing, store=Store(filesystem, renew))

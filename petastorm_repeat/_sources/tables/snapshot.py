@@ -50,6 +50,7 @@ class Snapshot(Listing):
     has_mapped_columns: bool  # so that a file's own names and values may not be the table's
     # A location that stands for this version, and can be pickled: a DeltaVersion or an Iceberg scan.
     origin: Any
+    since_version: int | None = None  # The files are only those that were appended after it.
 
     @cached_property
     def partition_schema(self) -> pa.Schema:
@@ -75,7 +76,11 @@ class Snapshot(Listing):
     def describe_table(self, columns: Sequence[str]) -> dict[str, Any]:
         # An Iceberg snapshot goes back to the columns that it was written with, once it is not the latest.
         ids = [f"{name}={number}" for name in columns if (number := self.columns[name].id) is not None]
-        described = {"table_version": self.table_version, "the columns' field ids": " ".join(ids) or None}
+        described = {
+            "table_version": self.table_version,
+            "since_version": self.since_version,
+            "the columns' field ids": " ".join(ids) or None,
+        }
         return {name: value for name, value in described.items() if value is not None}
 
     def with_int96_unit(self, unit: str) -> Listing:

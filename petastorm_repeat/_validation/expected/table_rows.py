@@ -21,7 +21,7 @@ def table_batches(origin: Any, columns: Sequence[str]) -> Iterator[pa.RecordBatc
 
 
 def _delta_batches(origin: Any, names: Sequence[str]) -> Iterator[pa.RecordBatch]:
-    if origin.beyond_deltalake:
+    if origin.beyond_deltalake or origin.since is not None:  # deltalake would give the whole table.
         return _own_batches(origin, names)
     from deltalake import QueryBuilder
 
