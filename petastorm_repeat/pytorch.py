@@ -95,9 +95,9 @@ def make_parquet_loader(
         weights: For a dict of locations, each one's share of the rows, as for `mix`.
         rows_per_epoch: For a dict of locations, the length of an epoch over all ranks, as for `mix`.
         **reader_options: Further arguments of `make_reader`, except `num_epochs`, `reshard_each_epoch` and
-            `on_bad_row="skip"`. They hold for all locations. By default, `shuffle_buffer_size` is as many
-            rows as fill 128 MB over all ranks, and `virtual_shards` is 32. Both are lower where
-            `memory_limit` needs that. `workers_count` is this rank's share of the cores.
+            `on_bad_row="skip"`. They hold for all locations, but versions are then dicts by name. By default,
+            `shuffle_buffer_size` is as many rows as fill 128 MB over all ranks, and `virtual_shards` is 32.
+            Both are lower where `memory_limit` needs that. `workers_count` is this rank's share of the cores.
 
     Raises:
         TypeError: An argument is unknown.

@@ -40,7 +40,8 @@ VERSION = 2
 _CAPACITY = "shuffling_queue_capacity"
 _VIRTUAL, _TABLE_VERSION, _QUOTAS = "virtual_shards", "table_version", "quotas"
 _REMAINDER, _KEEPING = "shard_remainder", {"keep", "pad"}
-_OPTIONAL = (_VIRTUAL, _TABLE_VERSION, "on_bad_row", "mixture")  # Described only if there is one.
+# Described only if there is one.
+_OPTIONAL = (_VIRTUAL, _TABLE_VERSION, "since_version", "group_by", "on_bad_row", "mixture")
 _ITERATION = (
     "seed",
     "epoch",

@@ -28,6 +28,13 @@ class Groups(Samples):
         fields, total = operator.fields, source.units.total_rows
         self._keys, self._has_flag = options.group_by, options.has_padding
         self._is_transformed = type(operator) is not Decode
+        if options.transforms_batches and (
+            absent := [k for k in self._keys if k not in fields.schema.fields]
+        ):
+            raise ValueError(
+                "With group_by, a transform of batches must return the keys, which show that it has kept the "
+                f"rows' order, but {absent} are left out. Select them in schema_fields, and keep them."
+            )
         key_fields, numbers = [fields.known[name] for name in self._keys], np.zeros(0, np.int64)
         if total:
             keys = scan(source, key_fields, workers)

@@ -188,12 +188,22 @@ def test_a_state_of_other_groups_is_refused(tmp_path):
     url = write_ids(tmp_path, [6], a=lambda i: i % 2, b=lambda i: i // 3)
     with pytest.raises(ValueError, match="group_by"):
         make_reader(url, group_by="b").load_state_dict(make_reader(url, group_by="a").state_dict())
+    with pytest.raises(ValueError, match="group_by"):
+        make_reader(url).load_state_dict(make_reader(url, group_by="id").state_dict())
 
 
 @pytest.mark.parametrize(
     ("options", "problem"),
     [
         ({"group_by": "nobody"}, "group_by must name fields"),
+        (
+            {
+                "group_by": "user",
+                "schema_fields": ["id"],
+                "transform_spec": TransformSpec(dict, batch_format="numpy"),
+            },
+            "must return the keys",
+        ),
         ({"group_by": 3}, "a column's name or a list"),
         ({"group_by": "tags"}, "single values"),
         ({"group_by": "user", "on_bad_row": "skip"}, "incomplete"),

@@ -126,7 +126,7 @@ def test_no_new_rows(history):
         with make_batch_reader(location, since_version=since, filters=[("k", "=", "1")]) as reader:
             assert (reader.num_rows, list(reader), set(reader.schema.fields)) == (0, [], {"id", "k"})
     for rank, ranks in ((None, None), (0, 3), (2, 3)):
-        place = {"cur_shard": rank, "shard_count": ranks}
+        place = {"cur_shard": rank, "shard_count": ranks, "drop_last": rank == 2}
         with make_parquet_loader(location, 4, since_version=versions[2], **place) as loader:
             loader.load_state_dict(through_json(loader.state_dict()))
             assert (loader.reader.num_rows, len(loader), list(loader), list(loader)) == (0, 0, [], [])

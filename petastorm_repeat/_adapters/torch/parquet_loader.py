@@ -229,7 +229,7 @@ class ParquetLoader(LoopingLoader):
         if options.bucket_by is not None:
             field = bucket_field(options.bucket_by, pipeline.output.shuffled_fields)
             pipeline = pipeline.adding(BucketInRuns(field, size, options.shuffle))
-        if options.drop_last and not pipeline.length(runtime.clock.upcoming(1)):
+        if options.drop_last and order.units.total_rows and not pipeline.length(runtime.clock.upcoming(1)):
             raise ValueError(
                 f"drop_last=True needs a full batch on every rank, but each has {reader.num_rows} rows and "
                 f"batch_size is {size}. Lower batch_size, or keep the last batch."
