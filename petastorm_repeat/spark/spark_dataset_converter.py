@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from petastorm_repeat._checks import one_of, optional_whole_number, whole_number
@@ -124,6 +124,8 @@ class SparkDatasetConverter:
         num_epochs: int | None = None,
         workers_count: int | None = None,
         shuffling_queue_capacity: int | None = None,
+        *,
+        pad_value: float | str | bytes | Mapping[str, Any] | None = None,
         **petastorm_reader_kwargs: Any,
     ) -> TFDatasetContextManager:
         """A context manager that gives a `tf.data.Dataset` of batches, as named tuples.
@@ -136,6 +138,7 @@ class SparkDatasetConverter:
             num_epochs: Passes in each iteration. **The default, None, is endless.**
             workers_count: 4 by default.
             shuffling_queue_capacity: Rows to shuffle at once; by default only row groups are shuffled.
+            pad_value: Pads lists to each batch's longest. A dict gives each column its own value.
             **petastorm_reader_kwargs: For `make_batch_reader`, such as `seed`, `cur_shard` and `shard_count`.
 
         Raises:
@@ -144,7 +147,7 @@ class SparkDatasetConverter:
         """
         options = self._reader_options(petastorm_reader_kwargs, num_epochs, workers_count)
         return TFDatasetContextManager(
-            self.file_urls, batch_size, prefetch, options, shuffling_queue_capacity
+            self.file_urls, batch_size, prefetch, options, shuffling_queue_capacity, pad_value=pad_value
         )
 
     def make_torch_dataloader(
@@ -154,6 +157,8 @@ class SparkDatasetConverter:
         workers_count: int | None = None,
         shuffling_queue_capacity: int = 0,
         data_loader_fn: Callable[..., Iterable[Any]] | None = None,
+        *,
+        pad_value: float | Mapping[str, float] | None = None,
         **petastorm_reader_kwargs: Any,
     ) -> TorchDatasetContextManager:
         """A context manager that gives a `pytorch.DataLoader` of batches, as dicts of tensors.
@@ -166,7 +171,8 @@ class SparkDatasetConverter:
             workers_count: 4 by default.
             shuffling_queue_capacity: Rows to shuffle at once; by default only row groups are shuffled.
             data_loader_fn: Makes another loader in its place. It is called with the keywords `reader`,
-                `batch_size` and `shuffling_queue_capacity`.
+                `batch_size` and `shuffling_queue_capacity`, and with `pad_value` if that is given.
+            pad_value: Pads lists of numbers to each batch's longest. A dict gives each column its own value.
             **petastorm_reader_kwargs: For `make_batch_reader`, such as `seed`, `cur_shard` and `shard_count`.
 
         Raises:
@@ -175,7 +181,7 @@ class SparkDatasetConverter:
         """
         options = self._reader_options(petastorm_reader_kwargs, num_epochs, workers_count)
         return TorchDatasetContextManager(
-            self.file_urls, batch_size, options, shuffling_queue_capacity, data_loader_fn
+            self.file_urls, batch_size, options, shuffling_queue_capacity, data_loader_fn, pad_value=pad_value
         )
 
     def delete(self) -> None:
@@ -232,6 +238,7 @@ class TFDatasetContextManager(_ReaderContext):
         prefetch: Batches to prepare ahead; with None TensorFlow decides.
         petastorm_reader_kwargs: The arguments of `make_batch_reader`.
         shuffling_queue_capacity: Rows to shuffle at once; None or 0 for no such shuffle.
+        pad_value: Pads lists, as for `make_tf_dataset`.
 
     Raises:
         ValueError: A size is not valid.
@@ -245,9 +252,12 @@ class TFDatasetContextManager(_ReaderContext):
         prefetch: int | None,
         petastorm_reader_kwargs: dict[str, Any],
         shuffling_queue_capacity: int | None,
+        *,
+        pad_value: Any = None,
     ):
         super().__init__(parquet_file_url_list, batch_size, petastorm_reader_kwargs, shuffling_queue_capacity)
         self.prefetch = optional_whole_number("prefetch", prefetch, minimum=-1)
+        self.pad_value = pad_value
 
     def __enter__(self) -> tf.data.Dataset:
         return self._enter(self._dataset)
@@ -255,12 +265,15 @@ class TFDatasetContextManager(_ReaderContext):
     def _dataset(self, reader: Any) -> Any:
         import tensorflow as tf
 
+        from petastorm_repeat._spark.padded_batches import padded_batches
         from petastorm_repeat.tf_utils import make_petastorm_dataset
 
-        rows = make_petastorm_dataset(reader).unbatch()
-        if self.shuffling_queue_capacity:
-            rows = rows.shuffle(self.shuffling_queue_capacity)
-        batches = rows.batch(self.batch_size)
+        capacity = self.shuffling_queue_capacity
+        if self.pad_value is None:
+            rows = make_petastorm_dataset(reader).unbatch()
+            batches = (rows.shuffle(capacity) if capacity else rows).batch(self.batch_size)
+        else:
+            batches = padded_batches(reader, self.batch_size, capacity, self.pad_value)
         if self.prefetch == 0:
             return batches
         return batches.prefetch(tf.data.AUTOTUNE if self.prefetch is None else self.prefetch)
@@ -275,6 +288,7 @@ class TorchDatasetContextManager(_ReaderContext):
         petastorm_reader_kwargs: The arguments of `make_batch_reader`.
         shuffling_queue_capacity: Rows to shuffle at once; 0 for no such shuffle.
         data_loader_fn: Makes the loader, as for `make_torch_dataloader`; None means `pytorch.DataLoader`.
+        pad_value: Pads lists of numbers, as for `make_torch_dataloader`.
 
     Raises:
         ValueError: A size is not valid.
@@ -288,9 +302,11 @@ class TorchDatasetContextManager(_ReaderContext):
         petastorm_reader_kwargs: dict[str, Any],
         shuffling_queue_capacity: int,
         data_loader_fn: Callable[..., Iterable[Any]] | None,
+        *,
+        pad_value: Any = None,
     ):
         super().__init__(parquet_file_url_list, batch_size, petastorm_reader_kwargs, shuffling_queue_capacity)
-        self.data_loader_fn = data_loader_fn
+        self.data_loader_fn, self.pad_value = data_loader_fn, pad_value
 
     def __enter__(self) -> Any:
         return self._enter(self._loader)
@@ -298,8 +314,12 @@ class TorchDatasetContextManager(_ReaderContext):
     def _loader(self, reader: Any) -> Any:
         from petastorm_repeat.pytorch import DataLoader
 
+        padding = {} if self.pad_value is None else {"pad_value": self.pad_value}
         return (self.data_loader_fn or DataLoader)(
-            reader=reader, batch_size=self.batch_size, shuffling_queue_capacity=self.shuffling_queue_capacity
+            reader=reader,
+            batch_size=self.batch_size,
+            shuffling_queue_capacity=self.shuffling_queue_capacity,
+            **padding,
         )
 
 

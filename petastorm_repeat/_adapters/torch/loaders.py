@@ -21,17 +21,21 @@ from petastorm_repeat._sources.foreign import AnyReader
 
 
 class _StreamingLoader(LoopingLoader):
-    def __init__(self, reader: AnyReader, batch_size: int, capacity: int | None) -> None:
-        self.reader, self._ranks = reader, Ranks()
+    def __init__(self, reader: AnyReader, batch_size: int, capacity: int | None, pad_value: Any) -> None:
+        self.reader, self._ranks, self._pad_value = reader, Ranks(), pad_value
         self._open(batch_size, capacity)
 
     def _open(self, batch_size: int, capacity: int | None) -> None:
         self.batch_size = whole_number("batch_size", batch_size, minimum=1)
         self.shuffling_queue_capacity = whole_number("shuffling_queue_capacity", capacity or 0, minimum=0)
+        if self._pad_value is not None and self._kind() != "tensors":
+            raise ValueError("pad_value has no effect with a collate_fn or a transform_fn. Pass only one.")
         self._opened_with = self._arguments()
         runtime = open_reader(self.reader, self.batch_size)
         pipeline = batched(runtime.pipeline, self.batch_size, self.shuffling_queue_capacity)
-        self._converter = TorchConverter(pipeline.output, self._kind(), self.batch_size)
+        self._converter = TorchConverter(
+            pipeline.output, self._kind(), self.batch_size, pad_value=self._pad_value
+        )
         self._loops = Loops(runtime, pipeline, self._converter)
 
     def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
@@ -98,6 +102,7 @@ class DataLoader(_StreamingLoader):
         collate_fn: Makes a batch of a list of row dicts, in the loop's own thread. The default is much
             faster than a function of your own, since it works on whole columns.
         shuffling_queue_capacity: How many rows are shuffled at once, in one epoch, by the reader's seed.
+        pad_value: Pads lists of numbers to each batch's longest. A dict gives each column its own value.
 
     Raises:
         TypeError: `reader` is not a reader.
@@ -110,9 +115,11 @@ class DataLoader(_StreamingLoader):
         batch_size: int = 1,
         collate_fn: Callable[[list[Any]], Any] = decimal_friendly_collate,
         shuffling_queue_capacity: int = 0,
+        *,
+        pad_value: float | Mapping[str, float] | None = None,
     ) -> None:
         self.collate_fn = checked_function("collate_fn", collate_fn, decimal_friendly_collate)
-        super().__init__(reader, batch_size, shuffling_queue_capacity)
+        super().__init__(reader, batch_size, shuffling_queue_capacity, pad_value)
 
     def _finish(self, batch: Any) -> Any:
         return self.collate_fn(batch) if self._converter.kind == "rows" else batch
@@ -130,6 +137,7 @@ class BatchedDataLoader(_StreamingLoader):
         transform_fn: Gets each column of a batch as a NumPy array, in the loop's own thread. None makes
             tensors.
         shuffling_queue_capacity: How many rows are shuffled at once, in one epoch, by the reader's seed.
+        pad_value: Pads lists of numbers to each batch's longest. A dict gives each column its own value.
 
     Raises:
         TypeError: `reader` is not a reader.
@@ -142,9 +150,11 @@ class BatchedDataLoader(_StreamingLoader):
         batch_size: int = 1,
         transform_fn: Callable[[np.ndarray], Any] | None = None,
         shuffling_queue_capacity: int = 0,
+        *,
+        pad_value: float | Mapping[str, float] | None = None,
     ) -> None:
         self.transform_fn = checked_function("transform_fn", transform_fn, torch.as_tensor)
-        super().__init__(reader, batch_size, shuffling_queue_capacity)
+        super().__init__(reader, batch_size, shuffling_queue_capacity, pad_value)
 
     def _finish(self, batch: Any) -> Any:
         return map_nested(self.transform_fn, batch) if self._converter.kind == "arrays" else batch
