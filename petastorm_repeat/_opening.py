@@ -14,7 +14,7 @@ from petastorm_repeat._operators.base import BlockOperator
 from petastorm_repeat._operators.batch import Batch
 from petastorm_repeat._operators.decode import Decode
 from petastorm_repeat._operators.drop_short_batch import DropShortBatch
-from petastorm_repeat._operators.fields import Fields, filled_schema, plan_fields
+from petastorm_repeat._operators.fields import PADDING_FIELD, Fields, plan_fields
 from petastorm_repeat._operators.filter import Filter
 from petastorm_repeat._operators.ngram.definition import within_row_groups
 from petastorm_repeat._operators.ngram.operator import FormNGrams
@@ -37,6 +37,7 @@ from petastorm_repeat._runtime.runtime import Runtime
 from petastorm_repeat._samples.base import Samples
 from petastorm_repeat._samples.groups import Groups
 from petastorm_repeat._samples.windows import Windows
+from petastorm_repeat._schema.unischema import as_selection, unmatched_names
 from petastorm_repeat._sources.cache.base import CacheBase, NullCache
 from petastorm_repeat._sources.foreign import ForeignSource, Passes
 from petastorm_repeat._sources.layouts.hugging_face import class_names
@@ -52,14 +53,19 @@ _WAITING_THREADS = 10
 
 def open_parquet(selection: Selection, options: ReaderOptions, cache: CacheBase) -> Runtime:
     listing = selection.manifest.listing
-    arrow_schema = filled_schema(selection.manifest.arrow_schema, options)
-    fields = plan_fields(listing.stored_schema, arrow_schema, options)
+    selection, options = _with_members(selection, options)
+    members = selection.manifest.members
+    fields = plan_fields(listing.stored_schema, selection.manifest.arrow_schema, options, members)
+    options = replace(options, fill_nulls=fields.given_fills)
     _add_class_names(fields, selection.manifest, options)
     row_filter = (
-        None if options.predicate is None else Filter(options.predicate, fields.known, options.batched)
+        None if options.predicate is None else Filter(options.predicate, fields.unfilled, options.batched)
     )
     rows = _row_operator(fields, options)
     stack = plan_stacks(options.stack_fields, fields.schema.fields, (*fields.added, *options.group_by))
+    matrices = (each for each in stack.stacks if not each.has_lists)
+    floats = (each for each in matrices if np.dtype(each.field.numpy_dtype).kind == "f")
+    fields = replace(fields, in_float_stacks=frozenset(part.name for each in floats for part in each.parts))
     operator: BlockOperator = FormNGrams(rows)
     pool = Pool(options.pool_type, _threads(options, listing.is_local), (operator, rows, row_filter))
     source = ParquetSource(
@@ -86,7 +92,7 @@ def open_parquet(selection: Selection, options: ReaderOptions, cache: CacheBase)
     drops = options.drop_final_batch and options.batch_size
     pipeline = Pipeline(
         source,
-        output_of(fields, stack, comes_last, arrow_schema, options),
+        output_of(fields, stack, comes_last, fields.arrow_schema, options),
         Order(units, options.shuffle, options.shard),
         options.num_epochs,
         before_shuffle=before,
@@ -98,10 +104,15 @@ def open_parquet(selection: Selection, options: ReaderOptions, cache: CacheBase)
         memory_limit=options.memory_limit,
     )
     pipeline, options = _ordered(pipeline, options)
-    describe = OrderDescription(
-        source.fingerprint, units, options, listing.describe_table(fields.stored_names)
-    )
+    columns = dict.fromkeys(members.get(name, (name,))[0] for name in fields.stored_names)
+    describe = OrderDescription(source.fingerprint, units, options, listing.describe_table(list(columns)))
     return Runtime(pipeline, pool, options.seed, describe, options.results_queue_size)
+
+
+def with_named_fills(options: ReaderOptions, runtime: Runtime) -> ReaderOptions:
+    """With the columns that the runtime fills, in place of the patterns and types of `fill_nulls`."""
+    assert isinstance(runtime.describe, OrderDescription)
+    return replace(options, fill_nulls=runtime.describe.options.fill_nulls)
 
 
 def reordered_runtime(runtime: Runtime, seed: int | None, virtual: int, buffer_size: int) -> Runtime:
@@ -172,6 +183,16 @@ def fit_to_state(reader: Any, state: Any) -> None:
     """Before a loader loads a state, its reader takes from it the options that were left unset."""
     if runtime_of(reader) is not None:
         reader._fit_to(state)  # noqa: SLF001
+
+
+def _with_members(selection: Selection, options: ReaderOptions) -> tuple[Selection, ReaderOptions]:
+    """An item of `schema_fields` that selects no column may name a member of a struct."""
+    if options.schema_fields is None:
+        return selection, options
+    wanted, manifest = as_selection(options.schema_fields), selection.manifest
+    names = [*manifest.arrow_schema.names, options.row_id_field or PADDING_FIELD, PADDING_FIELD]
+    manifest = manifest.with_members(unmatched_names(names, wanted))
+    return replace(selection, manifest=manifest), replace(options, schema_fields=wanted)
 
 
 def _sampled(

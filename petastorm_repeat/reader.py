@@ -21,7 +21,7 @@ from petastorm_repeat._agreement import Agreement, place_in_process_group
 from petastorm_repeat._checks import whole_number
 from petastorm_repeat._columns.conversion.jagged import Jagged
 from petastorm_repeat._formats.reader_state import VERSION, described
-from petastorm_repeat._opening import open_parquet
+from petastorm_repeat._opening import open_parquet, with_named_fills
 from petastorm_repeat._operators.base import BadRow
 from petastorm_repeat._operators.ngram.definition import NGram, within_row_groups
 from petastorm_repeat._operators.predicates import PredicateBase
@@ -596,8 +596,8 @@ class Reader:
     def _open(self, listing: Listing, options: ReaderOptions, cache: CacheBase) -> None:
         selection = select_groups(listing, options)
         self.cache, self.dataset = cache, ParquetDataset(selection.manifest.listing, selection.manifest)
-        self._options = options
         self._attach(open_parquet(selection, options, cache))
+        self._options = with_named_fills(options, self._runtime)
 
     def _fit_to(self, state: Any) -> None:
         """A state whose windows end with their row groups goes on so, unless the NGram says otherwise."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,8 +14,9 @@ import pyarrow as pa
 from petastorm_repeat._checks import warn_caller
 from petastorm_repeat._columns import check_fill, infer_field, stored_fill
 from petastorm_repeat._columns.decoding.image_files import image_field
-from petastorm_repeat._columns.types.fields import split_lists
+from petastorm_repeat._columns.nulls.fill import has_nan
 from petastorm_repeat._columns.types.problems import check_readable, warn_of_cautions
+from petastorm_repeat._operators.fills import filled_field, filled_schema, fills_by_name
 from petastorm_repeat._operators.ngram.definition import resolved, timestamp_name
 from petastorm_repeat._options import ReaderOptions
 from petastorm_repeat._schema.codecs import ScalarCodec
@@ -35,9 +36,13 @@ class Fields:
     added: tuple[str, ...]  # fields of ours, which no file holds
     schema: Unischema  # after the transform
     ngram: Any
-    fills: Mapping[str, Any]  # fill_nulls, as the values would be stored
+    fills: Mapping[str, Any]  # fill_nulls by column, as the values would be stored
+    given_fills: Mapping[str, Any]  # the same, as they were given
+    unfilled: Mapping[str, UnischemaField]  # `known` before the fills, as a predicate sees it
+    arrow_schema: pa.Schema  # after the fills
     max_image_pixels: int
     ragged: tuple[str, ...] = ()  # ragged_fields, with its patterns resolved
+    in_float_stacks: frozenset[str] = frozenset()  # Their nulls become NaN there, so they need no fill.
 
     @property
     def stored_names(self) -> list[str]:
@@ -77,24 +82,25 @@ def known_fields(
     }
 
 
-def filled_schema(arrow_schema: pa.Schema, options: ReaderOptions) -> pa.Schema:
-    """A column of nothing but nulls has no type of its own, and takes that of its fill."""
-    fills = options.fill_nulls
-    return pa.schema(
-        column.with_type(check_fill(fills[column.name], column.type, column.name))
-        if column.name in fills and pa.types.is_null(split_lists(column.type)[1])
-        else column
-        for column in arrow_schema
+def plan_fields(
+    stored: Unischema | None, arrow_schema: pa.Schema, options: ReaderOptions, members: Collection[str]
+) -> Fields:
+    """`members` are the columns of `arrow_schema` that are taken out of structs."""
+    unfilled = _readable(stored, arrow_schema, options, members)
+    named = fills_by_name(
+        options.fill_nulls,
+        unfilled,
+        arrow_schema,
+        lambda key: matching_names("fill_nulls", [key], [*unfilled]),
     )
-
-
-def plan_fields(stored: Unischema | None, arrow_schema: pa.Schema, options: ReaderOptions) -> Fields:
-    known = known_fields(stored, arrow_schema, options.decode_codecs)
-    check_names("decode_images", options.decode_images, arrow_schema.names)
-    known |= {
-        name: image_field(arrow_schema.field(name), size, options.max_image_pixels)
-        for name, size in options.decode_images.items()
-    }
+    known, filled = unfilled, filled_schema(arrow_schema, named)
+    if changed := [new for new, old in zip(filled, arrow_schema, strict=True) if new.type != old.type]:
+        known = _readable(stored, filled, options, members)
+        known |= {
+            column.name: filled_field(known[column.name], column)
+            for column in changed
+            if has_nan(named[column.name])
+        }
     check_names("group_by", options.group_by, known)
     added = _added_fields(options, known)
     whole = Unischema("inferred_schema" if stored is None else stored._name, [*known.values(), *added])
@@ -112,12 +118,15 @@ def plan_fields(stored: Unischema | None, arrow_schema: pa.Schema, options: Read
         removed = options.transform_spec.removed_fields
         kept = [field for field in added if field.name not in removed]
         schema = _including(transform_schema(selected, options.transform_spec), kept)
-    check_names("fill_nulls", options.fill_nulls, known)
-    fills = {name: stored_fill(value, known[name]) for name, value in options.fill_nulls.items()}
+    used = {*options.fill_nulls, *selected.fields, *options.group_by}
+    named = {name: value for name, value in named.items() if name in used}
+    fills = {name: stored_fill(value, known[name]) for name, value in named.items()}
     given, ours = tuple(selected.fields.values()), tuple(field.name for field in added)
     ragged = _ragged(given, schema, options)
-    fields = Fields(known, given, ours, schema, ngram, fills, options.max_image_pixels, ragged)
-    _check(fields, arrow_schema, options)
+    fields = Fields(
+        known, given, ours, schema, ngram, fills, named, unfilled, filled, options.max_image_pixels, ragged
+    )
+    _check(fields, filled)
     warn_of_cautions(arrow_schema, fields.stored_names)
     if stored is not None:
         _warn_of_surprises(stored, fields, arrow_schema, options)
@@ -144,6 +153,18 @@ def matching_names(argument: str, patterns: Iterable[str], available: Sequence[s
     return list(dict.fromkeys(found))
 
 
+def _readable(
+    stored: Unischema | None, arrow_schema: pa.Schema, options: ReaderOptions, members: Collection[str]
+) -> dict[str, UnischemaField]:
+    check_names("decode_images", options.decode_images, arrow_schema.names)
+    known = known_fields(stored, arrow_schema, options.decode_codecs)
+    known |= {name: infer_field(arrow_schema.field(name)) for name in members}
+    return known | {
+        name: image_field(arrow_schema.field(name), size, options.max_image_pixels)
+        for name, size in options.decode_images.items()
+    }
+
+
 def _added_fields(options: ReaderOptions, known: Mapping[str, UnischemaField]) -> list[UnischemaField]:
     added = []
     if options.row_id_field is not None:
@@ -167,7 +188,7 @@ def _including(schema: Unischema, fields: list[UnischemaField]) -> Unischema:
     return Unischema(schema._name, [*schema.fields.values(), *missing]) if missing else schema
 
 
-def _check(fields: Fields, arrow_schema: pa.Schema, options: ReaderOptions) -> None:
+def _check(fields: Fields, arrow_schema: pa.Schema) -> None:
     present = set(arrow_schema.names)
     if absent := [name for name in fields.stored_names if name not in present]:
         raise ValueError(
@@ -175,7 +196,7 @@ def _check(fields: Fields, arrow_schema: pa.Schema, options: ReaderOptions) -> N
             "Leave them out with schema_fields, or write the metadata again."
         )
     check_readable(arrow_schema, fields.stored_names)
-    check_names("fill_nulls", options.fill_nulls, arrow_schema.names)
+    check_names("fill_nulls", fields.fills, arrow_schema.names)
     for name, value in fields.fills.items():
         check_fill(value, arrow_schema.field(name).type, name)
 
@@ -198,9 +219,8 @@ def _warn_of_surprises(
             f"The files have the columns {unlisted}, which the stored schema lacks, so they are not read. "
             "Write the metadata again to include them, or pass schema_fields."
         )
-    codecs = {
-        name: stored.fields[name].codec for name in fields.stored_names if name not in options.decode_images
-    }
+    names = [name for name in fields.stored_names if name in stored.fields]
+    codecs = {name: stored.fields[name].codec for name in names if name not in options.decode_images}
     encoded = [name for name, codec in codecs.items() if not isinstance(codec, ScalarCodec | None)]
     if encoded and not options.decode_codecs:
         warn_caller(

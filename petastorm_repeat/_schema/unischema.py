@@ -76,7 +76,7 @@ class Unischema:
             ValueError: A field object is not in this schema, or an item is no field, name or valid pattern.
         """
         names, patterns = [], []
-        for item in _as_list(fields):
+        for item in as_selection(fields):
             if isinstance(item, str):
                 patterns.append(item)
             elif not is_field(item):
@@ -172,7 +172,7 @@ def match_unischema_fields(
     Raises:
         ValueError: A pattern is neither a field's name nor a regular expression.
     """
-    patterns = _as_list(field_regex)
+    patterns = as_selection(field_regex)
     matched = _matches(schema, patterns)
     names = {field.name for field in matched}
     expressions = [_compile(pattern) for pattern in patterns if _is_expression(pattern)]
@@ -187,7 +187,7 @@ def match_unischema_fields(
 
 def select_fields(schema: Unischema, schema_fields: Any) -> Unischema:
     """The part of the schema that a reader's `schema_fields` asks for."""
-    wanted = _as_list(schema_fields)
+    wanted = as_selection(schema_fields)
     if not wanted:
         return schema
     view = schema.create_schema_view(wanted)
@@ -198,7 +198,17 @@ def select_fields(schema: Unischema, schema_fields: Any) -> Unischema:
     return view
 
 
-def _as_list(items: Any) -> list[Any]:
+def unmatched_names(names: Iterable[str], schema_fields: list[Any]) -> set[str]:
+    """The items of `schema_fields` that select none of these names."""
+    known = set(names)
+    patterns = {item for item in schema_fields if isinstance(item, str)} - known
+    matching = {
+        each for each in patterns if _is_expression(each) and any(map(_compile(each).fullmatch, known))
+    }
+    return (patterns - matching) | ({item.name for item in schema_fields if is_field(item)} - known)
+
+
+def as_selection(items: Any) -> list[Any]:
     if items is None:
         return []
     if isinstance(items, str) or is_field(items):

@@ -5,9 +5,11 @@ from __future__ import annotations
 import abc
 import contextlib
 from collections.abc import Callable, Generator, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from petastorm_repeat._columns.blocks.block import FAILED_ROW, Block, CellError
+from petastorm_repeat._columns.nulls.advice import advice
+from petastorm_repeat._columns.nulls.in_tensors import NullError
 from petastorm_repeat._operators.base import BadRow
 from petastorm_repeat._order.addresses import Span, Units
 from petastorm_repeat._sources.limits import GroupSize, Pace
@@ -62,6 +64,10 @@ class Source:
         """Where a row of the block is stored, or else all of its rows. Empty if that is not known."""
         return ""
 
+    def suggested_fills(self, holds_text: bool) -> dict[str, Any]:
+        """A fill for each delivered column that has none, and is known to have nulls that need one."""
+        return {}
+
     def check_running(self) -> None:
         """Raise if the source has been closed from outside."""
 
@@ -74,9 +80,10 @@ class Source:
             yield
         except CellError as error:
             where = "" if error.row is None else self.locate(block, error.row)
-            raise error.kind(
-                f"{error} The value is in {where}." if where else str(error)
-            ) from error.__cause__
+            message = f"{error} The value is in {where}." if where else str(error)
+            if isinstance(error, NullError):
+                message += advice(self.suggested_fills(error.holds_text), error.column)
+            raise error.kind(message) from error.__cause__
         except Exception as error:
             # The user's own error keeps its type and its message. Python prints notes from 3.11 on.
             if where := self.locate(block, vars(error).pop(FAILED_ROW, None)):

@@ -131,7 +131,7 @@ def test_fills(values, fill, expected):
         (pa.int64(), 1.5),
         (pa.int64(), "1"),
         (pa.int64(), None),
-        (pa.int64(), float("nan")),
+        (pa.int64(), float("inf")),
         (pa.int64(), 2**63),
         (pa.int64(), [1]),
         (pa.uint8(), -1),

@@ -74,7 +74,7 @@ def test_a_column_that_a_file_lacks(tmp_path, framework):
 
 @frameworks
 def test_a_null_part_of_a_struct(tmp_path, framework):
-    kind = pa.struct({"bytes": pa.binary(), "path": pa.string()})
+    kind = pa.struct({"bytes": pa.binary(), "path": pa.int64()})
     path = write(tmp_path / "f", {"x": pa.array([{"bytes": b"a", "path": None}], kind)})
     with pytest.raises(
         Exception, match=r"its part 'path'.*fill_nulls=\{'x': \{'path': value\}\}.*schema_fields.*/f"
@@ -86,7 +86,7 @@ def test_a_null_part_of_a_struct(tmp_path, framework):
 def test_nulls_are_found_in_arrows_buffers():
     floats = with_nan(pa.array([{"a": [0.5, None]}, {"a": []}]))
     assert (plain(floats.to_pylist()), first_null(floats)) == ([{"a": [0.5, "nan"]}, {"a": []}], None)
-    structs = pa.array([None, {"a": {"b": "x"}}, {"a": {"b": None}}, {"a": None}])
+    structs = pa.array([None, {"a": {"b": 1}}, {"a": {"b": None}}, {"a": None}])
     assert [first_null(structs[start:]) for start in (0, 1, 3)] == [(0, ()), (1, ("a", "b")), (0, ("a",))]
     maps = pa.array(
         [[], [("k", {"x": 1})], [("k", {"x": None})]], pa.map_(pa.string(), pa.struct({"x": pa.int8()}))

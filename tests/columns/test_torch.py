@@ -44,7 +44,7 @@ def test_values_and_fills(make, loader, tmp_path):
     assert only_batch(loader, reader) == expected
 
 
-@pytest.mark.parametrize("values", [[1, None], [["a"], [None]], [{"x": 1}, {"x": None}]])
+@pytest.mark.parametrize("values", [[1, None], [["a"], None], [{"x": 1}, {"x": None}]])
 def test_a_null_asks_for_a_fill(make, loader, values, tmp_path):
     pq.write_table(pa.table({"c": values}), tmp_path / "part.parquet")
     with pytest.raises(TypeError, match=r"'c'.*fill_nulls"):

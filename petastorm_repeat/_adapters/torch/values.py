@@ -35,14 +35,22 @@ from petastorm_repeat._columns.conversion.leaf_cells import LeafCells, leaf_cell
 from petastorm_repeat._columns.conversion.numbers import WIDENED, number_array, numbers_of, to_numbers
 from petastorm_repeat._columns.conversion.stacking import stack_batches
 from petastorm_repeat._columns.nulls.in_tensors import (
+    NullError,
     cell_with_nan,
     first_null,
+    has_null_list,
     null_error,
     path_to_null,
     with_nan,
 )
 from petastorm_repeat._columns.types.casts import UnfitValue, nanoseconds
-from petastorm_repeat._columns.types.fields import NATIVE_KINDS, TIME_KINDS, scalar_class, split_lists
+from petastorm_repeat._columns.types.fields import (
+    NATIVE_KINDS,
+    TEXT_KINDS,
+    TIME_KINDS,
+    scalar_class,
+    split_lists,
+)
 from petastorm_repeat._columns.types.leaves import leaves_of
 from petastorm_repeat._schema.unischema import UnischemaField
 
@@ -79,6 +87,14 @@ def tensor_batches(column: Column, form: Form, size: int) -> list[Any] | np.ndar
     Numbers of one shape stay an array of all the rows, which `split_tensors` would cut.
     Tensors are made over an Arrow column's own memory, so the column must be nobody else's.
     """
+    try:
+        return _tensor_batches(column, form, size)
+    except NullError as error:
+        error.holds_text = True
+        raise
+
+
+def _tensor_batches(column: Column, form: Form, size: int) -> list[Any] | np.ndarray:
     is_arrow = not isinstance(column, np.ndarray)
     if form.jagged is not None:
         values_of = partial(_jagged_values, form.promotions, is_arrow)
@@ -221,14 +237,16 @@ def _entries(array: pa.Array, to: Promotions) -> list[Any]:
 
 
 def _cells(column: np.ndarray, form: Form) -> Sequence[Any]:
-    """Of a NumPy column, with no null left."""
+    """Of a NumPy column, with no null left but among text."""
     if column.dtype == object and _is_plain_text(column):
         return column.tolist()
     cells, leaf = to_cells(column, form.field), form.leaf
     if column.dtype == object and leaf.dtype.kind == "f":
         cells = [cell_with_nan(cell, leaf.dtype, len(leaf.shape)) for cell in cells]
     for row, keys in enumerate(map(path_to_null, cells)):
-        if keys is not None:
+        if keys is not None and (
+            leaf.dtype.kind not in TEXT_KINDS or has_null_list(cells[row], len(leaf.shape))
+        ):
             raise null_error(leaf.column, row, keys)
     return cells
 

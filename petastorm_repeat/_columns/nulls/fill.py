@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from petastorm_repeat._columns.blocks.block import Column, contiguous, fit_for_take
+from petastorm_repeat._columns.blocks.block import CellError, Column, contiguous, fit_for_take
 from petastorm_repeat._columns.blocks.buffers import (
     NUMBER_DTYPES,
     is_bytes,
@@ -35,14 +35,25 @@ from petastorm_repeat._schema.unischema import UnischemaField
 def fill_column(column: Column, value: Any, name: str) -> Column:
     """A scalar replaces null elements, and a null list or map becomes empty (a fixed list, full of it).
 
-    A list replaces null lists whole. A mapping gives each part of a struct its own value.
+    A list replaces null lists whole. A mapping gives each part of a struct its own value. NaN makes
+    floats of integers, with or without a null among them, and raises CellError if that would round one.
     """
-    if not column.null_count and not column.type.num_fields and not pa.types.is_null(column.type):
+    kind = column.type
+    if not (column.null_count or kind.num_fields or pa.types.is_null(kind) or _makes_floats(value, kind)):
         return column
     try:
         return _fill(contiguous(column), value)
     except _Misfit as misfit:
         raise ValueError(f"fill_nulls[{name!r}] must fit the column, but {misfit}.") from None
+    except UnfitValue as error:
+        raise CellError(name, None if kind.num_fields else error.index, error.problem) from None
+
+
+def has_nan(value: Any) -> bool:
+    """Whether the fill is NaN, or gives NaN to a part of a struct."""
+    if isinstance(value, Mapping):
+        return any(map(has_nan, value.values()))
+    return isinstance(value, float | np.floating) and bool(np.isnan(value))
 
 
 def check_fill(value: Any, arrow_type: pa.DataType, name: str) -> pa.DataType:
@@ -80,6 +91,8 @@ def _fill(array: pa.Array, value: Any) -> pa.Array:
     if pa.types.is_null(kind):
         one = _one(value, _type_of(value))
         return pc.take(one, np.zeros(len(array), np.int64))
+    if _makes_floats(value, kind):
+        return _as_floats(array, nulls)
     if not is_list(kind) or (is_plain_list(kind) and _is_sequence(value)):
         one = _one(value, kind)
         if nulls is None:
@@ -100,6 +113,28 @@ def _fill(array: pa.Array, value: Any) -> pa.Array:
     else:
         filled = _fill(elements, value)
     return rebuild_lists(kind, offsets, filled, None)
+
+
+def _makes_floats(value: Any, kind: pa.DataType) -> bool:
+    return pa.types.is_integer(kind) and not isinstance(value, Mapping) and has_nan(value)
+
+
+def _as_floats(array: pa.Array, nulls: np.ndarray | None) -> pa.Array:
+    """float32 holds all integers of 16 bits, and float64 those of 32."""
+    values: Any = native_values(array if nulls is None else array.fill_null(0))
+    floats = values.astype(np.result_type(values.dtype, np.float32))
+    if values.itemsize == 8:
+        with np.errstate(invalid="ignore"):  # Where casts saturate, the largest would survive the round trip.
+            rounded = (floats.astype(values.dtype) != values) | (floats >= np.iinfo(values.dtype).max + 1.0)
+        if rounded.any():
+            problem = (
+                f"NaN in fill_nulls makes floats of its integers, but float64 would round "
+                f"{values[rounded][0]}. Give this column an integer in fill_nulls, under its own name."
+            )
+            raise UnfitValue(int(rounded.argmax()), problem)
+    if nulls is not None:
+        floats[nulls] = np.nan
+    return pa.array(floats)
 
 
 def _fill_struct(array: pa.StructArray, value: Any) -> pa.Array:

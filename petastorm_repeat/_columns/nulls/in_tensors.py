@@ -1,4 +1,4 @@
-"""Nulls on their way into a tensor: NaN among floats, and an error among anything else."""
+"""Nulls on their way into a tensor: NaN among floats, None in a list of text, and else an error."""
 
 from __future__ import annotations
 
@@ -9,13 +9,27 @@ import numpy as np
 import pyarrow as pa
 
 from petastorm_repeat._columns.blocks.block import CellError, object_column
-from petastorm_repeat._columns.blocks.buffers import is_list, list_parts, native_values, null_mask, owner_of
+from petastorm_repeat._columns.blocks.buffers import (
+    is_bytes,
+    is_list,
+    is_text,
+    list_parts,
+    native_values,
+    null_mask,
+    owner_of,
+)
 from petastorm_repeat._columns.blocks.rebuilding import with_children
 
 Keys = tuple[str, ...]  # They lead to a part of a struct.
 
 
-def null_error(name: str, row: int | None, keys: Sequence[str] = ()) -> CellError:
+class NullError(CellError):
+    """The source adds the other columns that have nulls."""
+
+    holds_text = False  # Whether the output is known to hold a null text.
+
+
+def null_error(name: str, row: int | None, keys: Sequence[str] = ()) -> NullError:
     fill = "value"
     for key in reversed(keys):
         fill = f"{{{key!r}: {fill}}}"
@@ -25,7 +39,7 @@ def null_error(name: str, row: int | None, keys: Sequence[str] = ()) -> CellErro
         f"this {'part' if keys else 'column'}. Pass fill_nulls={{{name!r}: {fill}}} to replace nulls, or "
         "leave the column out of schema_fields."
     )
-    return CellError(name, row, problem, TypeError)
+    return NullError(name, row, problem, TypeError)
 
 
 def with_nan(array: pa.Array) -> pa.Array:
@@ -50,7 +64,9 @@ def cell_with_nan(cell: Any, dtype: np.dtype, axes: int) -> Any:
 
 
 def first_null(array: pa.Array) -> tuple[int, Keys] | None:
-    """The first row that has a null at any depth, and the part that has it."""
+    """The first row that has a null at any depth, other than a null text, and the part that has it."""
+    if is_text(array.type) or is_bytes(array.type):
+        return None
     kind, nulls = array.type, null_mask(array)
     found: list[tuple[int, Keys]] = [] if nulls is None else [(int(nulls.argmax()), ())]
     if is_list(kind):
@@ -62,6 +78,13 @@ def first_null(array: pa.Array) -> tuple[int, Keys] | None:
         parts = ((part.name, first_null(array.field(index))) for index, part in enumerate(kind))
         found += [(inner[0], (name, *inner[1])) for name, inner in parts if inner]
     return min(found, key=lambda each: each[0], default=None)
+
+
+def has_null_list(cell: Any, axes: int) -> bool:
+    """Whether a Python value with that many axes has a null in place of a list."""
+    if axes < 2 or not isinstance(cell, np.ndarray | list | tuple):
+        return axes > 0 and cell is None
+    return any(has_null_list(part, axes - 1) for part in cell)
 
 
 def path_to_null(cell: Any) -> Keys | None:

@@ -43,6 +43,7 @@ class Projection:
     is_as_stored: bool
     int96_unit: str
     old_calendar: list[str]  # the columns whose early times may be in it
+    with_members: pa.Schema | None = None  # What was asked for, if some of it lies in `schema`'s structs.
 
     @classmethod
     def of(

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
 from functools import cached_property, singledispatch
 from itertools import chain
 from typing import Any, TypeAlias
@@ -17,10 +19,19 @@ from petastorm_repeat._columns.types.problems import check_readable, with_proble
 from petastorm_repeat._sources.layouts.listing import Listing
 from petastorm_repeat._sources.layouts.sidecar import check_counts
 from petastorm_repeat._sources.limits import GroupSize, Pace, TooLarge
+from petastorm_repeat._sources.parquet.chunks import chunk_statistics
 from petastorm_repeat._sources.parquet.faults import explain
 from petastorm_repeat._sources.parquet.folder_columns import folders_agree
 from petastorm_repeat._sources.parquet.footer import Footer, Layout, Layouts, read_footer
 from petastorm_repeat._sources.parquet.groups import GroupReader, Projection, UnfitValueError
+from petastorm_repeat._sources.parquet.members import (
+    Path,
+    members_of,
+    narrowed_field,
+    picked,
+    stored_leaves,
+    with_member_fields,
+)
 from petastorm_repeat._sources.parquet.old_calendar import UnknownZoneError, rebased
 from petastorm_repeat._sources.parquet.schemas import Described, meant_columns, unify, widened
 from petastorm_repeat._sources.parquet.sizes import group_size
@@ -103,6 +114,7 @@ class Manifest:
         self._footers = footers = [footer for footer, _ in loaded]
         self._metadata = {number: metadata for number, (_, metadata) in enumerate(loaded)}
         self._projections: dict[tuple[Layout, tuple[str, ...]], Projection] = {}
+        self.members: dict[str, Path] = {}  # of structs, which are in `arrow_schema` as columns
         self._partition_names = listing.partition_schema.names
         stored = [field for field in file_schema if field.name not in self._partition_names]
         # Only files that were left out hold these, so here they come from folders alone.
@@ -140,6 +152,25 @@ class Manifest:
             digest.update(footer.digest + ascii(file.partition).encode())
         return digest.hexdigest()[:32]
 
+    def with_members(self, names: Collection[str]) -> Manifest:
+        """The same rows, with a column for each of these names that is a member of a struct."""
+        if not names or not (members := members_of(self.arrow_schema, names)):
+            return self
+        manifest, schema = copy.copy(self), with_member_fields(self.arrow_schema, members)
+        vars(manifest).update(members=members, arrow_schema=schema, _metadata=self._metadata)
+        return manifest
+
+    def shows_nulls(self, group: int, name: str) -> bool:
+        """By its footer, which counts an empty list as a null. A column that the file lacks is null too."""
+        number, index = int(self.group_file[group]), int(self.group_index[group])
+        if name in self._partition_names:
+            return not self.listing.partition_scalar(self.files[number], name).is_valid
+        leaves, is_held = stored_leaves(self.layout(number), self.members.get(name, (name,)), self._place_of)
+        if not is_held or pa.types.is_null(self.arrow_schema.field(name).type):
+            return True
+        known = (chunk_statistics(self.file_metadata(number), index, leaf) for leaf in leaves)
+        return any(each is not None and each.has_null_count and each.null_count for each in known)
+
     def describe(self, group: int) -> str:
         return f"row group {self.group_index[group]} of {self.files[self.group_file[group]].path}"
 
@@ -163,6 +194,8 @@ class Manifest:
         projection = self._projection(group, columns)
         types = [(field.name, str(field.type)) for field in projection.schema]
         types += [(name, "rebased") for name in projection.old_calendar]
+        if projection.with_members is not None:
+            types += [(name, ascii(self.members.get(name))) for name in columns]
         identity = (file.path, file.size, file.mtime_ns, footer.stamp, footer.digest)
         return hashlib.sha256(ascii((identity, int(self.group_index[group]), types)).encode()).hexdigest()
 
@@ -173,11 +206,11 @@ class Manifest:
         """
         projection, rows = self._projection(group, columns), int(self.group_rows[group])
         if not projection.leaves or not rows:
-            return self._complete(group, projection, None, rows)
+            return self._finished(group, projection, None, rows)
         with self._open(group, projection) as reader:
             table = self._in_todays_calendar(group, projection, reader.read(most_bytes))
             reader.source.check_unchanged()
-            return self._complete(group, projection, table, rows)
+            return self._finished(group, projection, table, rows)
 
     def stream(
         self,
@@ -192,7 +225,7 @@ class Manifest:
         pace = pace if isinstance(pace, Pace) else Pace(pace)
         if not projection.leaves or not rows:
             while step := min(pace.rows, rows - start):
-                yield self._complete(group, projection, None, step, start)
+                yield self._finished(group, projection, None, step, start)
                 start += step
             return
         with self._open(group, projection) as reader:
@@ -200,7 +233,7 @@ class Manifest:
             for table in reader.stream(pace, 0 if self.listing.is_local else buffer_bytes, streams):
                 reader.source.check_unchanged()
                 table = self._in_todays_calendar(group, projection, table)
-                made = [self._complete(group, projection, table, table.num_rows, start)]
+                made = [self._finished(group, projection, table, table.num_rows, start)]
                 start += table.num_rows
                 del table
                 yield made.pop()  # So that nothing here keeps it alive.
@@ -259,7 +292,8 @@ class Manifest:
         return self._footers[self.group_file[group]].layout
 
     def _projection(self, group: int, columns: Sequence[str]) -> Projection:
-        key = (self._layout_to_read(group, columns), tuple(columns))
+        stored = [self.members.get(name, (name,))[0] for name in columns] if self.members else columns
+        key = (self._layout_to_read(group, stored), tuple(columns))
         if key not in self._projections:
             if unknown := [name for name in columns if self.arrow_schema.get_field_index(name) < 0]:
                 raise ValueError(
@@ -269,10 +303,27 @@ class Manifest:
             check_readable(self.arrow_schema, columns)
             fields = [with_problems(self.arrow_schema.field(name)) for name in columns]
             schema = pa.schema(fields, self.arrow_schema.metadata)
-            self._projections[key] = Projection.of(
-                key[0], schema, self._partition_names, self.listing.int96_unit
-            )
+            self._projections[key] = self._projected(key[0], schema)
         return self._projections[key]
+
+    def _projected(self, layout: Layout, schema: pa.Schema) -> Projection:
+        """For members, it reads their structs with no other leaves in them."""
+        if self.members.keys().isdisjoint(schema.names):
+            return Projection.of(layout, schema, self._partition_names, self.listing.int96_unit)
+        paths: dict[str, list[Path]] = {}
+        for path in (self.members.get(name, (name,)) for name in schema.names):
+            paths.setdefault(path[0], []).append(path)
+        leaves_of = {
+            name: sorted({leaf for path in own for leaf in stored_leaves(layout, path, self._place_of)[0]})
+            for name, own in paths.items()
+        }
+        fields = [narrowed_field(self.arrow_schema.field(name), own) for name, own in paths.items()]
+        narrow = self._projected(replace(layout, leaves_of=leaves_of), pa.schema(fields))
+        return replace(narrow, is_as_stored=False, with_members=schema)
+
+    def _place_of(self, path: Path, stored: Sequence[pa.Field]) -> int | None:
+        """Where a member stands among those that a file has in its struct."""
+        return next((place for place, field in enumerate(stored) if field.name == path[-1]), None)
 
     @contextmanager
     def _open(self, group: int, projection: Projection) -> Iterator[GroupReader]:
@@ -293,6 +344,12 @@ class Manifest:
                 if explained is error:
                     raise
                 raise explained from error
+
+    def _finished(
+        self, group: int, projection: Projection, table: pa.Table | None, rows: int, start: int = 0
+    ) -> pa.Table:
+        table, asked = self._complete(group, projection, table, rows, start), projection.with_members
+        return table if asked is None else picked(table, asked, self.members)
 
     def _complete(
         self, group: int, projection: Projection, table: pa.Table | None, rows: int, start: int = 0
@@ -328,7 +385,8 @@ class Manifest:
     def _in_todays_calendar(self, group: int, projection: Projection, table: pa.Table) -> pa.Table:
         layout = self._footers[self.group_file[group]].layout
         for place, field in enumerate(table.schema if projection.old_calendar else ()):
-            stored = [layout.leaves[leaf].physical_type for leaf in layout.leaves_of[field.name]]
+            leaves = sorted(set(layout.leaves_of[field.name]).intersection(projection.leaves))
+            stored = [layout.leaves[leaf].physical_type for leaf in leaves]
             try:
                 chunks = [rebased(chunk, stored, layout.notes.old_calendar) for chunk in table[place].chunks]
             except UnknownZoneError as error:

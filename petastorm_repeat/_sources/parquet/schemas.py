@@ -68,7 +68,7 @@ def unify(files: Sequence[Described]) -> pa.Schema:
 
 def _merged(holders: Sequence[Holder]) -> tuple[pa.Field, str | None]:
     """The widest field, or the widest so far and why there is none for all."""
-    known, *others = (field.with_type(_delivered_type(field.type)) for _, field in holders)
+    known, *others = (field.with_type(delivered_type(field.type)) for _, field in holders)
     for count, field in enumerate(others, 1):
         wider = known if known == field else _widen(known, field)
         if wider is None:
@@ -135,16 +135,16 @@ def _is_list(kind: pa.DataType) -> bool:
     return type(kind).__name__ in ("ListType", "LargeListType", "ListViewType", "LargeListViewType")
 
 
-def _delivered_type(kind: pa.DataType, *, is_top: bool = True) -> pa.DataType:
+def delivered_type(kind: pa.DataType, *, is_top: bool = True) -> pa.DataType:
     """No dictionaries or views, which not every kernel takes. Large offsets let many row groups be joined."""
 
     def inner(field: pa.Field) -> pa.Field:
-        return field.with_type(_delivered_type(field.type, is_top=False))
+        return field.with_type(delivered_type(field.type, is_top=False))
 
     if isinstance(kind, Derived):
-        return _delivered_type(kind.storage_type, is_top=is_top)
+        return delivered_type(kind.storage_type, is_top=is_top)
     if pa.types.is_dictionary(kind):
-        return _delivered_type(kind.value_type, is_top=is_top)
+        return delivered_type(kind.value_type, is_top=is_top)
     if pa.types.is_struct(kind):
         return pa.struct([inner(field) for field in kind])
     if pa.types.is_map(kind):
@@ -164,7 +164,7 @@ def _widen(one: pa.Field, other: pa.Field) -> pa.Field | None:
         )
     except pa.ArrowException:
         return None
-    return merged.with_type(_relaxed(_delivered_type(merged.type)))
+    return merged.with_type(_relaxed(delivered_type(merged.type)))
 
 
 def _relaxed(kind: pa.DataType) -> pa.DataType:
@@ -179,7 +179,7 @@ def _relaxed(kind: pa.DataType) -> pa.DataType:
 
 def _conflict(earlier: Sequence[Holder], latest: Holder) -> str:
     def clashes(other: Holder) -> bool:
-        return _widen(*(field.with_type(_delivered_type(field.type)) for _, field in (other, latest))) is None
+        return _widen(*(field.with_type(delivered_type(field.type)) for _, field in (other, latest))) is None
 
     one, other = (
         f"{field.type.storage_type if isinstance(field.type, Derived) else field.type} in {path}"

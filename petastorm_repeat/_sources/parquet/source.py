@@ -7,6 +7,7 @@ import copy
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +15,7 @@ import pyarrow as pa
 from petastorm_repeat._columns import Block, fill_column, normalize_column
 from petastorm_repeat._columns.blocks.buffers import NUMBER_DTYPES
 from petastorm_repeat._columns.blocks.table_block import TableBlock
+from petastorm_repeat._columns.nulls.advice import suggested_fill
 from petastorm_repeat._operators.base import Workers
 from petastorm_repeat._operators.fields import PADDING_FIELD, PASS_KEY, STORED_ROW, Fields
 from petastorm_repeat._operators.filter import Filter
@@ -25,10 +27,12 @@ from petastorm_repeat._sources.base import NO_ROWS, Oversized, RowGroups, Rows
 from petastorm_repeat._sources.cache.base import CacheBase
 from petastorm_repeat._sources.limits import GroupSize, Pace, TooLarge, span_limit
 from petastorm_repeat._sources.parquet.selection import Selection
+from petastorm_repeat.errors import DataReadError
 
 # Both are part of a seed's order.
 LARGE_GROUP_BYTES = 256 << 20
 PIECE_BYTES = 32 << 20
+_MOST_CHUNKS_ASKED = 1 << 18  # for an error's advice, so that the error comes within seconds
 
 
 class ParquetSource(RowGroups):
@@ -157,6 +161,19 @@ class ParquetSource(RowGroups):
         return (
             f"row {rows[0]} of {where}" if len(rows) == 1 else f"rows {rows.min()} to {rows.max()} of {where}"
         )
+
+    def suggested_fills(self, holds_text: bool) -> dict[str, Any]:
+        fields, fills = self._fields, {}
+        unfilled = fields.schema.fields.keys() - fields.fills.keys() - fields.in_float_stacks
+        names = [name for name in fields.stored_names if name in unfilled]
+        groups = np.flatnonzero(self.units.rows).tolist()
+        groups = groups[:: len(groups) * len(names) // _MOST_CHUNKS_ASKED + 1]
+        with contextlib.suppress(DataReadError):  # It must not hide the error that asks for advice.
+            for name in names:
+                value = suggested_fill(fields.known[name], fields.arrow_schema.field(name).type, holds_text)
+                if value is not None and any(self._manifest.shows_nulls(group, name) for group in groups):
+                    fills[name] = value
+        return fills
 
     def address(self, row_id: int) -> tuple[str, int]:
         group = int(np.searchsorted(self._first_row, row_id, side="right")) - 1

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pyarrow as pa
@@ -36,6 +36,16 @@ class Column:
                 if spell(field.name) in wanted:
                     return place
         return None
+
+    def part(self, name: str) -> Column:
+        return next(part for part in self.parts if part.field.name == name)
+
+    def narrowed(self, kind: pa.DataType) -> Column:
+        """A struct with only the members that this type has."""
+        if kind == self.field.type:
+            return self
+        parts = tuple(self.part(each.name).narrowed(each.type) for each in kind)
+        return replace(self, field=self.field.with_type(kind), parts=parts)
 
     def repeated(self, value: Any, rows: int) -> pa.Array:
         kind = self.field.type

@@ -7,7 +7,7 @@ import hashlib
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +19,7 @@ from petastorm_repeat._sources.parquet.groups import Projection
 from petastorm_repeat._sources.parquet.manifest import Manifest, for_each_footer, load_manifest
 from petastorm_repeat._sources.stores.access import Store
 from petastorm_repeat._sources.stores.file_bytes import ResizedError
-from petastorm_repeat._sources.tables.columns import FIELD_ID
+from petastorm_repeat._sources.tables.columns import FIELD_ID, Column
 from petastorm_repeat._sources.tables.snapshot import Snapshot, TableFile
 from petastorm_repeat.errors import DataReadError
 
@@ -54,7 +54,8 @@ class TableManifest(Manifest):
 
     def cache_key(self, group: int, columns: Sequence[str]) -> str:
         """It leaves the version out, so that an entry outlives commits that do not touch its rows."""
-        meaning = [self.files[self.group_file[group]].partition, *map(self.listing.columns.get, columns)]
+        names = self._projection(group, columns).schema.names
+        meaning = [self.files[self.group_file[group]].partition, *map(self.listing.columns.get, names)]
         identity = ascii((super().cache_key(group, columns), meaning))
         return hashlib.sha256(identity.encode() + self._deleted[group].tobytes()).hexdigest()
 
@@ -107,6 +108,9 @@ class TableManifest(Manifest):
                 )
         return self._renamed[layout]
 
+    def _place_of(self, path: tuple[str, ...], stored: Sequence[pa.Field]) -> int | None:
+        return reduce(Column.part, path[1:], self.listing.columns[path[0]]).place_among(stored)
+
     def _complete(
         self, group: int, projection: Projection, table: pa.Table | None, rows: int, start: int = 0
     ) -> pa.Table:
@@ -118,8 +122,8 @@ class TableManifest(Manifest):
             table = _without(table, self._deleted[group], start)
             stored, rows = {name: table[names[name]] for name in projection.leaves_of}, table.num_rows
         columns = []
-        for name in projection.schema.names:
-            column = self.listing.columns[name]
+        for name, kind in zip(projection.schema.names, projection.schema.types, strict=True):
+            column = self.listing.columns[name].narrowed(kind)
             if name in stored:
                 columns.append(
                     pa.chunked_array(map(column.converted, stored[name].chunks), column.field.type)

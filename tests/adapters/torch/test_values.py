@@ -66,7 +66,7 @@ def test_every_type_survives(tmp_path, name):
             assert [by_row(batch["a b"]) for batch in loader] == [expected]
 
 
-@pytest.mark.parametrize("name", ["int64", "string", "decimal128", "date32", "list<int64>", "struct"])
+@pytest.mark.parametrize("name", ["int64", "decimal128", "date32", "list<int64>", "struct"])
 def test_a_null_asks_for_fill_nulls(tmp_path, name):
     case = CASES[name]
     url = write(tmp_path, case.with_null())
