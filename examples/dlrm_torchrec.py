@@ -60,7 +60,7 @@ def open_clicks(url, filters):
         url,
         batch_size=128,
         filters=filters,
-        fill_nulls=dict.fromkeys(DENSE + HISTORIES, 0) | dict.fromkeys(TEXTS, ""),
+        fill_nulls={float: 0, int: 0, list: 0, str: ""},
         ragged_fields=HISTORIES,
         transform_spec=TransformSpec(hash_texts, edit_fields=ids, batch_format="numpy"),
         stack_fields={"dense": DENSE, "sparse": SPARSE},

@@ -116,7 +116,7 @@ def make_reader(
     shuffle_buffer_size: int = 0,
     file_shuffle_shift_ratio: float = 0.0,
     row_id_field: str | None = None,
-    fill_nulls: Mapping[str, Any] | None = None,
+    fill_nulls: Mapping[Any, Any] | None = None,
     shard_remainder: Remainder = "keep",
     require_non_empty: bool = True,
     reshard_each_epoch: bool = False,
@@ -144,8 +144,8 @@ def make_reader(
     Args:
         dataset_url: A folder, a file, a glob or a list of them, as URLs or paths. Or a table: a
             Delta folder or `DeltaTable`, or an Iceberg `Table`, scan or metadata file.
-        schema_fields: The fields to read: names, regular expressions or UnischemaFields. None reads all.
-            An `NGram` makes each element a sequence of consecutive rows.
+        schema_fields: The fields to read: names, regular expressions, UnischemaFields, or members of structs
+            such as "ctx.hour". None reads all. An `NGram` makes each element a sequence of consecutive rows.
         reader_pool_type: Where rows are decoded and your functions run. "process" uses up to one process
             for each core, which helps Python code that holds the GIL. "dummy" uses the calling thread, and
             reads nothing ahead.
@@ -187,8 +187,9 @@ def make_reader(
             so that replicas with one seed start apart.
         row_id_field: Adds an int64 field of this name, with the row's position in the whole dataset. It
             needs every file's footer, so under a filter on partitions it changes a seed's order.
-        fill_nulls: For each column named, the value that replaces its nulls, inside lists too. Predicates
-            still see the nulls.
+        fill_nulls: The values that replace nulls, inside lists too. A key is a column's name, a pattern, or
+            one of the types `float`, `int`, `str` and `list`. A name beats a pattern, which beats a type. NaN
+            makes floats of integers. Predicates still see the nulls.
         shard_remainder: "drop" makes all shards equally long by leaving out a row of the longer ones,
             another in each epoch. "pad" adds a row to the shorter ones, with the field `is_padding` true.
         require_non_empty: Whether a shard with no rows is an error. An empty dataset that is not sharded
@@ -270,7 +271,7 @@ def make_batch_reader(
     shuffle_buffer_size: int = 0,
     file_shuffle_shift_ratio: float = 0.0,
     row_id_field: str | None = None,
-    fill_nulls: Mapping[str, Any] | None = None,
+    fill_nulls: Mapping[Any, Any] | None = None,
     shard_remainder: Remainder = "keep",
     require_non_empty: bool = True,
     reshard_each_epoch: bool = False,
@@ -310,7 +311,7 @@ def make_batch_reader(
     Args:
         dataset_url_or_urls: A folder, a file, a glob or a list of them, as URLs or paths. Or a table: a
             Delta folder or `DeltaTable`, or an Iceberg `Table`, scan or metadata file.
-        schema_fields: The fields to read: names, regular expressions or UnischemaFields. None reads all.
+        schema_fields: The fields to read, as for `make_reader`, but no `NGram`. None reads all.
         transform_spec: A function that is applied to each row group, and how it changes the schema.
         batch_size: The rows in each batch. None makes each row group a batch.
         drop_final_batch: Drops each epoch's last batch if it is short.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -39,6 +39,10 @@ class MixtureSource(Source):
             is_ready = field.name in self._as_stored or isinstance(column, np.ndarray)
             columns[field.name] = column if is_ready else from_cells(to_cells(column, field), field)
         return Block(columns, block.num_rows)
+
+    def suggested_fills(self, holds_text: bool) -> dict[str, Any]:
+        found = (each.pipeline.source.suggested_fills(holds_text) for each in self.ingredients)
+        return {name: value for fills in found for name, value in fills.items()}
 
     def check_running(self) -> None:
         for each in self.ingredients:

@@ -134,6 +134,17 @@ def test_one_error_names_all_nulls(tmp_path, framework):
     assert np.asarray(kept["a1"]).tolist() == [1]
 
 
+@pytest.mark.slow
+def test_a_mixture_names_the_nulls_of_all_sources(tmp_path):
+    paths = {
+        "f": write(tmp_path / "f", {"a": [None, 1], "b": [1, 2]}),
+        "g": write(tmp_path / "g", {"a": [1, 2], "b": [None, 2]}),
+    }
+    with pytest.raises(TypeError) as error:
+        first_batch("torch", paths, weights={"f": 1, "g": 1})
+    assert suggestion(error) == {"a": 0, "b": 0}
+
+
 def test_no_fill_is_suggested_where_a_stack_has_nan(tmp_path):
     stacks = {"floats": ["a2", "x"], "whole": ["a1", "id"]}
     with pytest.raises(TypeError) as error:

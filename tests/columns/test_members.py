@@ -9,6 +9,7 @@ import pytest
 
 from petastorm_repeat import make_batch_reader, make_reader
 from petastorm_repeat.errors import DataReadError
+from tests.support.reading import assert_validator_agrees
 from tests.support.stores import write
 
 CTX = [
@@ -90,6 +91,16 @@ def test_a_member_is_a_column_to_the_other_options(tmp_path):
     assert [list(ids) for ids in batch["ctx.geo.ids"]] == [[1, 2], [], []]
 
 
+def test_the_validator_knows_members(tmp_path):
+    pq.write_table(TABLE, tmp_path / "f.parquet", row_group_size=2)
+    fields = ["id", "ctx.hour", "ctx.page"]
+    assert_validator_agrees(tmp_path, "ctx.page", schema_fields=fields, fill_nulls={str: ""})
+    assert_validator_agrees(tmp_path, "id", schema_fields=fields, group_by="ctx.hour")
+    assert_validator_agrees(
+        tmp_path, "id", schema_fields=fields, group_by="ctx.hour", fill_nulls={"ctx.h.*": np.nan}
+    )
+
+
 def test_a_cache_tells_members_from_their_struct(tmp_path):
     path = write(tmp_path / "f", {"ctx": [{"hour": 9}]})
     cache = {"cache_type": "local-disk", "cache_location": tmp_path / "cache", "cache_size_limit": 1 << 20}
@@ -103,6 +114,7 @@ def test_a_delta_table(tmp_path):
     from deltalake import write_deltalake
 
     write_deltalake(tmp_path, TABLE)
+    assert_validator_agrees(tmp_path, "id", schema_fields=["id", "ctx.hour"], group_by="ctx.hour")
     damage(*tmp_path.glob("*.parquet"), "ctx.page")
     found = columns(tmp_path, ["ctx.hour", "ctx.geo.city"])
     assert found == {"ctx.hour": [9, None, 9], "ctx.geo.city": ["Oslo", None, None]}

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from petastorm_repeat._validation.expected.stored import StoredRows, TableBatch
+from petastorm_repeat._validation.expected.stored import StoredRows, TableBatch, path_of
 
 
 class BadWindows:
@@ -44,6 +44,8 @@ class BadKeys:
     def _key_of(self, row_id: int) -> pa.Table:
         manifest, wanted, options = self._reader.dataset.manifest, self._columns, self._options
         ends, names = np.cumsum(manifest.group_rows), manifest.arrow_schema.names
+        types = dict(zip(names, manifest.arrow_schema.types, strict=True))
+        wanted = wanted and [path_of(name, types)[0] for name in wanted]
         group = int(np.searchsorted(ends, row_id, "right"))
         stored = manifest.read(
             group, [name for name in names if wanted is None or name in wanted] or names[:1]
@@ -51,7 +53,7 @@ class BadKeys:
         (batch,) = stored.slice(len(stored) - (ends[group] - row_id), 1).combine_chunks().to_batches()
         row_ids = options.row_id_field and (options.row_id_field, row_id)
         rows = StoredRows(
-            TableBatch(manifest.listing, batch), 0, {}, decode=options.decode_codecs, row_ids=row_ids
+            TableBatch(manifest.listing, batch), 0, types, decode=options.decode_codecs, row_ids=row_ids
         )
         rows.fill_nulls(options.fill_nulls)
         return self._keys_of(rows)

@@ -18,6 +18,7 @@ from petastorm_repeat._schema.unischema import UnischemaField
 from petastorm_repeat._sources.layouts.listing import Listing
 from petastorm_repeat._sources.parquet.chunks import check_chunks
 from petastorm_repeat._sources.parquet.encryption import is_signed, without_encryption
+from petastorm_repeat._sources.parquet.members import members_of
 from petastorm_repeat._sources.parquet.old_calendar import old_calendar, rebased
 from petastorm_repeat._sources.parquet.writers import range_index
 from petastorm_repeat._sources.stores.file_bytes import DataFile
@@ -136,6 +137,11 @@ class TableBatch:
         return _columns.normalize_column(self._batch.column(name), self._batch.schema.field(name))
 
 
+def path_of(name: str, types: Mapping[str, pa.DataType]) -> tuple[str, ...]:
+    """The column that holds a field, and then the members that lead to it."""
+    return (name,) if name in types else members_of(pa.schema(types), [name]).get(name, (name,))
+
+
 class StoredRows:
     """Some rows of one row group. A column is read when it is first asked for."""
 
@@ -159,7 +165,7 @@ class StoredRows:
         return len(self._kept)
 
     def __contains__(self, name: object) -> bool:
-        return name in self._whole or name in self._file.names
+        return name in self._whole or path_of(str(name), self._types)[0] in self._file.names
 
     @property
     def places(self) -> np.ndarray:
@@ -175,10 +181,16 @@ class StoredRows:
 
     def stored(self, name: str) -> pa.Array:
         if name not in self._whole:
-            self._whole[name] = self._file.read(self._group, name, self._types.get(name))
+            outer, *steps = path_of(name, self._types)
+            found = self._file.read(self._group, outer, self._types.get(outer))
+            for step in steps:
+                place = found.type.get_field_index(step) if pa.types.is_struct(found.type) else -1
+                found = pa.nulls(len(found)) if place < 0 else found.flatten()[place]
+            self._whole[name] = found
         whole = self._whole[name]
         column = whole if len(whole) == len(self) else whole.take(self._kept)
-        if name not in self._fills or not column.null_count:
+        # NaN makes floats of integers, even where there is no null.
+        if name not in self._fills or not (column.null_count or pa.types.is_integer(column.type)):
             return column
         fill = self._fills[name]
         return (

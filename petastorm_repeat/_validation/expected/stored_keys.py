@@ -18,7 +18,13 @@ from petastorm_repeat._sources.tables import Snapshot
 from petastorm_repeat._validation import keys
 from petastorm_repeat._validation.expected import user_code
 from petastorm_repeat._validation.expected.assignment import Assignment, Request
-from petastorm_repeat._validation.expected.stored import OpenFile, StoredRows, TableBatch, for_each_file
+from petastorm_repeat._validation.expected.stored import (
+    OpenFile,
+    StoredRows,
+    TableBatch,
+    for_each_file,
+    path_of,
+)
 from petastorm_repeat._validation.expected.table_rows import table_batches
 from petastorm_repeat._validation.fields import PADDING
 from petastorm_repeat._validation.log import ExpectedKeys, Kept
@@ -99,7 +105,9 @@ class StoredKeys:
 
     def _check_key(self, names: list[str]) -> None:
         listing = self._listing
-        if unknown := [name for name in self._key.names if name not in names and name != self._row_id]:
+        if unknown := [
+            n for n in self._key.names if path_of(n, self._types)[0] not in names and n != self._row_id
+        ]:
             raise ValueError(
                 f"The key field {unknown[0]!r} is not a column of {listing.root or listing.paths}, which has "
                 f"{names}. For a key made by row_id_field, pass the reader as `expected`."
@@ -109,7 +117,8 @@ class StoredKeys:
         """The library gives the rows in any order, so they count as one piece, and have no numbers."""
         names, predicate = list(snapshot.columns), self._options and self._options.predicate
         self._check_key(names)
-        needed = {*self._columns, *getattr(self._filters, "columns", ())}
+        needed = {path_of(name, self._types)[0] for name in self._columns}
+        needed.update(getattr(self._filters, "columns", ()))
         needed.update(predicate.get_fields() if predicate else ())
         is_numbered = self._row_id in self._key.names
         if self._ngram is not None or (is_numbered and len(needed) > 1):
