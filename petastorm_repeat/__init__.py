@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from petastorm_repeat.compat import install_as_petastorm
     from petastorm_repeat.errors import NoDataAvailableError
     from petastorm_repeat.mixture import mix
-    from petastorm_repeat.reader import Jagged, make_batch_reader, make_reader
+    from petastorm_repeat.reader import Jagged, Pack, make_batch_reader, make_reader
     from petastorm_repeat.tf_utils import make_parquet_dataset, make_petastorm_dataset
     from petastorm_repeat.transform import TransformSpec
     from petastorm_repeat.validation import EpochValidator
@@ -19,6 +19,7 @@ __all__ = [
     "EpochValidator",
     "Jagged",
     "NoDataAvailableError",
+    "Pack",
     "TransformSpec",
     "install_as_petastorm",
     "make_batch_reader",
@@ -33,6 +34,7 @@ _MODULE_OF = {
     "EpochValidator": "validation",
     "Jagged": "reader",
     "NoDataAvailableError": "errors",
+    "Pack": "reader",
     "TransformSpec": "transform",
     "install_as_petastorm": "compat",
     "make_batch_reader": "reader",

@@ -15,7 +15,18 @@ from petastorm_repeat._cpython import is_starting_a_process
 
 # In the order in which rows usually meet them.
 Step = Literal[
-    "read", "reread", "spill", "mix", "shuffle", "decode", "transform", "stack", "ngram", "group", "convert"
+    "read",
+    "reread",
+    "spill",
+    "mix",
+    "shuffle",
+    "decode",
+    "transform",
+    "stack",
+    "ngram",
+    "group",
+    "pack",
+    "convert",
 ]
 STEPS: tuple[Step, ...] = get_args(Step)
 # Each of a DataLoader's worker processes adds to a slot of its own, so that no lock is shared.

@@ -37,6 +37,7 @@ _SHARED: dict[str, Callable[[Pipeline], Any]] = {
         (field.name, getattr(field.numpy_dtype, "__name__", ""), field.shape) for field in each.output.fields
     },
     "fields in groups": lambda each: set(each.output.group_fields),
+    "flatten of a Pack": lambda each: each.output.is_flat,
     "Jagged fields": lambda each: set(each.output.jagged),
     "stacked columns": lambda each: {
         stack.field.name: [part.name for part in stack.parts]

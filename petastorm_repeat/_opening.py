@@ -18,12 +18,13 @@ from petastorm_repeat._operators.fields import PADDING_FIELD, Fields, plan_field
 from petastorm_repeat._operators.filter import Filter
 from petastorm_repeat._operators.ngram.definition import within_row_groups
 from petastorm_repeat._operators.ngram.operator import FormNGrams
-from petastorm_repeat._operators.stack import plan_stacks
+from petastorm_repeat._operators.stack import Stack, plan_stacks
 from petastorm_repeat._operators.transform import BatchTransform, Retype, RowTransform
 from petastorm_repeat._options import DEFAULT_MEMORY_LIMIT, Bytes, ReaderOptions
+from petastorm_repeat._order.addresses import Units
 from petastorm_repeat._order.options import Shard, Shuffle
 from petastorm_repeat._order.order import Order
-from petastorm_repeat._outputs import output_of
+from petastorm_repeat._outputs import output_of, output_of_packs
 from petastorm_repeat._petastorm.petastorm_reader import (
     Rewound,
     check_rows_stay_whole,
@@ -36,8 +37,12 @@ from petastorm_repeat._runtime.pool import Pool, cores_of_this_rank, usable_core
 from petastorm_repeat._runtime.runtime import Runtime
 from petastorm_repeat._samples.base import Samples
 from petastorm_repeat._samples.groups import Groups
+from petastorm_repeat._samples.packs.documents import DocumentReader
+from petastorm_repeat._samples.packs.fields import FinishPacks, packed_fields
+from petastorm_repeat._samples.packs.source import Packs
 from petastorm_repeat._samples.windows import Windows
 from petastorm_repeat._schema.unischema import as_selection, unmatched_names
+from petastorm_repeat._sources.base import Source
 from petastorm_repeat._sources.cache.base import CacheBase, NullCache
 from petastorm_repeat._sources.foreign import ForeignSource, Passes
 from petastorm_repeat._sources.layouts.hugging_face import class_names
@@ -72,12 +77,30 @@ def open_parquet(selection: Selection, options: ReaderOptions, cache: CacheBase)
         selection, fields, row_filter, options, pool, None if isinstance(cache, NullCache) else cache
     )
     try:
-        source, samples, options = _sampled(source, rows, options, pool)
-        units = (samples or source).units
-        _check_has_rows(units.total_rows, options)
+        if options.pack is not None:
+            pipeline = _of_packs(source, fields, options, pool)
+        else:
+            pipeline, options = _of_rows(source, rows, operator, stack, options, pool)
+        _check_has_rows((units := pipeline.order.units).total_rows, options)
     except BaseException:
         pool.stop()
         raise
+    pipeline, options = _ordered(pipeline, options)
+    columns = dict.fromkeys(members.get(name, (name,))[0] for name in fields.stored_names)
+    describe = OrderDescription(source.fingerprint, units, options, listing.describe_table(list(columns)))
+    return Runtime(pipeline, pool, options.seed, describe, options.results_queue_size)
+
+
+def _of_rows(
+    source: ParquetSource,
+    rows: Decode,
+    operator: BlockOperator,
+    stack: Stack,
+    options: ReaderOptions,
+    pool: Pool,
+) -> tuple[Pipeline, ReaderOptions]:
+    """Of stored rows, or of samples that are made of whole ones."""
+    fields, (source, samples, options) = rows.fields, _sampled(source, rows, options, pool)
     if fields.ngram is None or samples is not None:
         operator = rows
     if options.on_bad_row != "raise":
@@ -89,24 +112,38 @@ def open_parquet(selection: Selection, options: ReaderOptions, cache: CacheBase)
     before, after = ((), (operator, *stacking)) if comes_last else ((operator,), stacking)
     if samples is not None:  # They are made of finished rows.
         before, after = before + after, ()
-    drops = options.drop_final_batch and options.batch_size
-    pipeline = Pipeline(
-        source,
-        output_of(fields, stack, comes_last, fields.arrow_schema, options),
-        Order(units, options.shuffle, options.shard),
-        options.num_epochs,
+    pipeline = replace(
+        _pipeline(source, output_of(fields, stack, comes_last, options), (samples or source).units, options),
         before_shuffle=before,
         samples=samples,
-        operators=(DropShortBatch(drops),) if drops else (),
-        batch=Batch(options.batch_size) if options.batched else None,
         after_shuffle=after,
         holds_length=options.shard.needs_lengths or samples is not None,
+    )
+    return pipeline, options
+
+
+def _of_packs(source: ParquetSource, fields: Fields, options: ReaderOptions, pool: Pool) -> Pipeline:
+    pack = options.pack
+    assert pack is not None
+    packed = packed_fields(fields, options, pack)
+    stated = None if pack.length_field is None else fields.known[pack.length_field]
+    packs = Packs(DocumentReader(source.counted(), pack, packed, stated), pack, options, pool)
+    finish = FinishPacks.of(pack, packed, options.has_padding)
+    pipeline = _pipeline(packs, output_of_packs(fields, finish), packs.units, options)
+    return replace(pipeline, after_shuffle=(finish,), holds_length=True)
+
+
+def _pipeline(source: Source, output: Output, units: Units, options: ReaderOptions) -> Pipeline:
+    drops = options.drop_final_batch and options.batch_size
+    return Pipeline(
+        source,
+        output,
+        Order(units, options.shuffle, options.shard),
+        options.num_epochs,
+        operators=(DropShortBatch(drops),) if drops else (),
+        batch=Batch(options.batch_size) if options.batched else None,
         memory_limit=options.memory_limit,
     )
-    pipeline, options = _ordered(pipeline, options)
-    columns = dict.fromkeys(members.get(name, (name,))[0] for name in fields.stored_names)
-    describe = OrderDescription(source.fingerprint, units, options, listing.describe_table(list(columns)))
-    return Runtime(pipeline, pool, options.seed, describe, options.results_queue_size)
 
 
 def with_named_fills(options: ReaderOptions, runtime: Runtime) -> ReaderOptions:
@@ -128,9 +165,9 @@ def reordered_runtime(runtime: Runtime, seed: int | None, virtual: int, buffer_s
 def counted_pipeline(runtime: Runtime) -> Pipeline:
     """With its selected rows or its windows counted, and its transform held to their number."""
     pipeline = runtime.pipeline
-    assert isinstance(pipeline.source, ParquetSource)
     source, samples, operators = pipeline.source.counted(), pipeline.samples, pipeline.before_shuffle
     if operators and isinstance(form := operators[0], FormNGrams):
+        assert isinstance(source, ParquetSource)
         samples, operators = Windows(source, form.rows, runtime.pool), (form.rows,)
     order = replace(pipeline.order, units=(samples or source).units)
     return replace(

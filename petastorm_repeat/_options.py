@@ -11,6 +11,7 @@ from typing import Any, Literal
 from petastorm_repeat._checks import one_of, optional_whole_number, whole_number
 from petastorm_repeat._order.options import Shard, Shuffle
 from petastorm_repeat._schema.images import MAX_IMAGE_PIXELS
+from petastorm_repeat._schema.pack import Pack
 
 PoolType = Literal["thread", "process", "dummy"]
 OnBadRow = Literal["raise", "skip", "pad"]
@@ -45,6 +46,7 @@ class ReaderOptions:
     ragged_format: RaggedFormat = "rows"
     stack_fields: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     group_by: tuple[str, ...] = ()
+    pack: Pack | None = None
     int96_unit: TimeUnit = "ns"
     decode_codecs: bool = True
     decode_images: Mapping[str, Any] = field(default_factory=dict)
@@ -97,6 +99,27 @@ class ReaderOptions:
         self._check_combinations()
         if self.shard.virtual:
             self._check_virtual_shards()
+        if self.pack is not None:
+            self._check_pack()
+
+    def _check_pack(self) -> None:
+        if not isinstance(self.pack, Pack):
+            raise ValueError(
+                f"pack must be a Pack, such as Pack('input_ids', 2048), but got {self.pack!r:.200}."
+            )
+        unfit = {
+            "a transform_spec, since packs are planned from the stored lengths; tokenize once, into Parquet, "
+            "and change packs in a collate_fn or a map": self.transform_spec is not None,
+            "on_bad_row, since a pack's tokens are planned; leave bad rows out with filters": (
+                self.on_bad_row != "raise"
+            ),
+            "an NGram or group_by, which make samples of their own": self.ngram is not None or self.group_by,
+            "ragged_fields or stack_fields, since all its fields have one length": (
+                self.ragged_fields or self.stack_fields
+            ),
+        }
+        for what in filter(unfit.get, unfit):
+            raise ValueError(f"pack cannot be combined with {what}.")
 
     def _check_virtual_shards(self) -> None:
         if self.shard.count > 1 and self.seed is None:

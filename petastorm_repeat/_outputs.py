@@ -12,13 +12,12 @@ from petastorm_repeat._operators.fields import PADDING_FIELD, Fields
 from petastorm_repeat._operators.stack import Stack
 from petastorm_repeat._options import ReaderOptions
 from petastorm_repeat._runtime.pipeline import Output
+from petastorm_repeat._samples.packs.fields import FinishPacks
 from petastorm_repeat._schema.unischema import Unischema, UnischemaField
 
 
-def output_of(
-    fields: Fields, stack: Stack, shuffles_stored_rows: bool, arrow_schema: pa.Schema, options: ReaderOptions
-) -> Output:
-    output = _of_rows(fields, shuffles_stored_rows, arrow_schema, options)
+def output_of(fields: Fields, stack: Stack, shuffles_stored_rows: bool, options: ReaderOptions) -> Output:
+    output = _of_rows(fields, shuffles_stored_rows, options)
     if stack.stacks:
         output = _stacked(output, stack)
     if options.group_by:
@@ -37,13 +36,17 @@ def output_of(
     return replace(output, jagged=jagged)
 
 
-def _of_rows(
-    fields: Fields, shuffles_stored_rows: bool, arrow_schema: pa.Schema, options: ReaderOptions
-) -> Output:
+def output_of_packs(fields: Fields, finish: FinishPacks) -> Output:
+    flag = next((field.name for field in finish.fields if field.name == PADDING_FIELD), None)
+    output = Output(fields.schema, None, (), {}, padding_field=flag, pack=finish.pack)
+    return _with_fields(output, list(finish.fields))
+
+
+def _of_rows(fields: Fields, shuffles_stored_rows: bool, options: ReaderOptions) -> Output:
     shuffled = fields.selected if shuffles_stored_rows else [f._replace(codec=None) for f in fields.delivered]
     edited = {field[0] for field in getattr(options.transform_spec, "edit_fields", ())}
     edited.update(options.decode_images)
-    types = {column.name: column.type for column in arrow_schema if column.name not in edited}
+    types = {column.name: column.type for column in fields.arrow_schema if column.name not in edited}
     if fields.ngram is not None:
         names = {field.name: field.name.partition("/")[2] for field in fields.delivered}
         types = {name: types[plain] for name, plain in names.items() if plain in types}

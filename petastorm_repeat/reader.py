@@ -50,6 +50,7 @@ from petastorm_repeat._runtime.cursor import Cursor
 from petastorm_repeat._runtime.runtime import Runtime
 from petastorm_repeat._runtime.stats import Stats, stats_of
 from petastorm_repeat._schema.images import MAX_IMAGE_PIXELS
+from petastorm_repeat._schema.pack import Pack
 from petastorm_repeat._schema.transform import TransformSpec
 from petastorm_repeat._schema.unischema import Unischema, UnischemaField
 from petastorm_repeat._sources.cache.base import CacheBase, NullCache
@@ -65,6 +66,7 @@ __all__ = [
     "LOCAL_DISK_CACHE",
     "NULL_CACHE",
     "Jagged",
+    "Pack",
     "Reader",
     "Stats",
     "make_batch_reader",
@@ -135,6 +137,7 @@ def make_reader(
     stack_fields: Mapping[str, str | Sequence[str]] | None = None,
     group_by: str | Sequence[str] | None = None,
     since_version: int | None = None,
+    pack: Pack | None = None,
 ) -> Reader:
     """Open a Petastorm dataset or plain Parquet for reading row by row, as decoded named tuples.
 
@@ -227,6 +230,8 @@ def make_reader(
         since_version: Reads only the rows that were appended to a table after that Delta version or Iceberg
             snapshot id, up to `table_version`. A commit in between that changed or removed rows is an error.
             With no new rows the reader is empty, whatever `require_non_empty` says.
+        pack: Makes each sample a `Pack` of tokens, from the rows that are selected. Batch sizes, shuffle
+            buffers and lengths then count packs.
 
     Returns:
         A `Reader`. Use it in a `with` block, or call `stop()` when you are done.
@@ -293,6 +298,7 @@ def make_batch_reader(
     stack_fields: Mapping[str, str | Sequence[str]] | None = None,
     group_by: str | Sequence[str] | None = None,
     since_version: int | None = None,
+    pack: Pack | None = None,
 ) -> Reader:
     """Open Parquet for reading in batches, as named tuples of NumPy columns.
 
@@ -306,7 +312,7 @@ def make_batch_reader(
     convert_early_to_numpy, shuffle_buffer_size, file_shuffle_shift_ratio, row_id_field, fill_nulls,
     shard_remainder, require_non_empty, reshard_each_epoch, virtual_shards, ragged_fields, int96_unit,
     table_version, split, subset, decode_images, max_image_pixels, on_bad_row, max_bad_rows, memory_limit,
-    ragged_format, stack_fields, group_by and since_version.
+    ragged_format, stack_fields, group_by, since_version and pack.
 
     Args:
         dataset_url_or_urls: A folder, a file, a glob or a list of them, as URLs or paths. Or a table: a

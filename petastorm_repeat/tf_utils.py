@@ -65,6 +65,8 @@ def make_petastorm_dataset(
     if vectorize and not fuse:
         raise ValueError("vectorize=True needs fuse=True, but got fuse=False. Leave out one of them.")
     chain = replace(_chain(reader), vectorizes=bool(vectorize))
+    if chain.pipeline.output.is_flat:
+        raise ValueError("Pack(flatten=True) makes batches that cannot be cut up. Use make_parquet_dataset.")
     return dataset_of(chain) if fuse else build(chain, "a dataset with fuse=False")
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import transformers
 
-from petastorm_repeat._adapters.hugging_face.arguments import check_training
+from petastorm_repeat._adapters.hugging_face.arguments import check_packs, check_training
 from petastorm_repeat._adapters.hugging_face.batches import Inputs, TrainerLoader, collate_lists
 from petastorm_repeat._adapters.hugging_face.evaluation import EvaluationLoader
 from petastorm_repeat._adapters.hugging_face.saving import ParquetLoaderState
@@ -36,7 +36,7 @@ class Trainer(transformers.Trainer):
     Args:
         *args: As for `transformers.Trainer`.
         **kwargs: The same. The `data_collator` makes the batches of a loader that has neither a `collate_fn`
-            nor a `pad_value`. The arguments for PyTorch's worker processes and pinning are not used.
+            nor a `pad_value` or a `pack`. The arguments for PyTorch's workers and pinning are not used.
     """
 
     compute_loss: Callable[..., Any]
@@ -158,7 +158,9 @@ class Trainer(transformers.Trainer):
 
     def _inputs_of(self, loader: ParquetLoader) -> Callable[[Pipeline], Inputs]:
         collate_fn, collator = loader.collate_fn, self.data_collator
-        if collate_fn is None and collator is not transformers.default_data_collator:
+        if (pack := loops_of(loader).pipeline.output.pack) is not None:
+            check_packs(pack, loader.batch_size, self.model, self._has_own_collator)
+        elif collate_fn is None and collator is not transformers.default_data_collator:
             if loader.options.pad_value is None:
                 collate_fn = partial(collate_lists, collator)
             elif self._has_own_collator:
@@ -170,7 +172,9 @@ class Trainer(transformers.Trainer):
         # A window's fields are no arguments of the model until its collate_fn has made them so.
         removes = self.args.remove_unused_columns and loader.reader.ngram is None
         columns = self._signature_columns if removes else None
-        return partial(Inputs, loader, collate_fn=collate_fn, columns=columns)
+        # With a cache, transformers' models do not look for the documents in a pack.
+        fixed = {"use_cache": False} if pack and "use_cache" in self._signature_columns else {}
+        return partial(Inputs, loader, collate_fn=collate_fn, columns=columns, fixed=fixed)
 
     def _for_evaluation(self, loader: ParquetLoader) -> EvaluationLoader:
         args = self.args

@@ -50,7 +50,8 @@ class EpochValidator:
     """Records the key of every sample that a pipeline delivers, and tells whether each came exactly once.
 
     If `expected` is a reader with `group_by`, a sample is a group. Name a field that tells its rows apart as
-    the key, and a group counts only if it comes with all its rows and no others.
+    the key, and a group counts only if it comes with all its rows and no others. With a `pack`, a sample is a
+    segment, and the key is the field of tokens.
 
     A digest counts an unexpected key as repeated, and names a text key by its first 48 bytes. On a
     `tf.data.Dataset` it collects keys in a queue, so `watch` sets `experimental_external_state_policy` to

@@ -61,9 +61,11 @@ class WeightedSamplingReader:
         self._until_all_exhausted = bool(until_all_exhausted)
         _check_readers(self._readers)
         if jagged := [
-            n for each in map(runtime_of, self._readers) if each for n in each.pipeline.output.jagged
+            n for each in map(runtime_of, self._readers) if each for n in each.pipeline.output.reshaped
         ]:
-            raise ValueError(f"WeightedSamplingReader cannot take the Jagged fields {jagged}. Use mix.")
+            raise ValueError(
+                f"WeightedSamplingReader cannot take the Jagged or flat fields {jagged}. Use mix."
+            )
         self._weights = _checked_weights(list(probabilities), len(self._readers), self._until_all_exhausted)
         self.seed = _seed_of(self._readers) if seed is None else whole_number("seed", seed)
         first = self._readers[0]

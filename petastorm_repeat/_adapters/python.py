@@ -8,11 +8,12 @@ from typing import Any
 
 from petastorm_repeat._columns import Block, to_batch, to_cells
 from petastorm_repeat._columns.blocks.splitting import batch_arrays
+from petastorm_repeat._columns.conversion.flat import flat_names, flattened
 from petastorm_repeat._columns.conversion.jagged import jagged_batches
 from petastorm_repeat._operators.fields import ngram_schemas
 from petastorm_repeat._runtime.cursor import Converter
 from petastorm_repeat._runtime.pipeline import Output, Pipeline
-from petastorm_repeat._schema.unischema import Unischema, row_class
+from petastorm_repeat._schema.unischema import Unischema, named_row_class, row_class
 
 
 def element_maker(schema: Unischema, ngram: Any) -> Callable[[Sequence[Any]], Any]:
@@ -44,6 +45,9 @@ def _rows(output: Output, block: Block) -> list[Any]:
 
 def _batches(output: Output, batch_size: int | None, block: Block) -> list[Any]:
     size, columns = batch_size or block.num_rows, []
+    if output.is_flat:
+        flat = named_row_class("FlatPacks", tuple(names := flat_names(output.schema.fields)))
+        return [flat._make(map(batch.get, names)) for batch in block.map_batches(flattened, size)]
     for name, field in output.schema.fields.items():
         if name in output.jagged:
             columns.append(jagged_batches(block.columns[name], output.jagged[name], size))

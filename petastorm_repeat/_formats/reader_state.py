@@ -41,7 +41,7 @@ _CAPACITY = "shuffling_queue_capacity"
 _VIRTUAL, _TABLE_VERSION, _QUOTAS = "virtual_shards", "table_version", "quotas"
 _REMAINDER, _KEEPING = "shard_remainder", {"keep", "pad"}
 # Described only if there is one.
-_OPTIONAL = (_VIRTUAL, _TABLE_VERSION, "since_version", "group_by", "on_bad_row", "mixture")
+_OPTIONAL = (_VIRTUAL, _TABLE_VERSION, "since_version", "group_by", "pack", "on_bad_row", "mixture")
 _ITERATION = (
     "seed",
     "epoch",

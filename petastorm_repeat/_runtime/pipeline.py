@@ -22,6 +22,7 @@ from petastorm_repeat._order.order import Order
 from petastorm_repeat._order.ranges import PassContext, Range, Ranges, Reordered, part_of_ranges, size_of
 from petastorm_repeat._order.state import State
 from petastorm_repeat._samples.base import Samples
+from petastorm_repeat._schema.pack import Pack
 from petastorm_repeat._schema.unischema import Unischema, UnischemaField
 from petastorm_repeat._sources.base import Source
 
@@ -41,6 +42,17 @@ class Output:
     padding_field: str | None = None
     group_fields: frozenset[str] = frozenset()  # These are ragged only because of group_by.
     jagged: Mapping[str, JaggedField] = field(default_factory=dict)  # In a batch, each is a `Jagged`.
+    pack: Pack | None = None
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether a batch is one row of all its packs' tokens."""
+        return self.pack is not None and self.pack.flatten
+
+    @property
+    def reshaped(self) -> list[str]:
+        """The fields whose batches are not made of rows, so that they cannot be cut or joined again."""
+        return [each.name for each in self.fields if each.name in self.jagged or self.is_flat]
 
     def ragged_beside(self, pad_value: Any) -> tuple[str, ...]:
         """The fields that stay ragged, since a `pad_value` pads those of groups."""

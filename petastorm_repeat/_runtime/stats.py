@@ -27,6 +27,7 @@ _REMEDIES = {
     "ngram": "take fewer fields at each step, or give it more cores",
     "stack": "stack fewer columns, or give it more cores",
     "group": "select fewer columns with schema_fields, or give it more cores",
+    "pack": "pack fewer columns with schema_fields, or give it more cores",
     "convert": "take larger batches in place of rows, or make a collate_fn faster",
 }
 

@@ -67,8 +67,12 @@ class Key:
 
 def padding_flags(element: Any) -> Any:
     """The element's `is_padding` value or values, or None."""
-    flags = _find(element, PADDING)
-    return None if flags is _ABSENT else flags
+    return find(element, PADDING)
+
+
+def find(element: Any, name: str) -> Any:
+    """None if the element has no such field."""
+    return None if (value := _find(element, name)) is _ABSENT else value
 
 
 def _takes_several(function: Callable[..., Any]) -> bool:

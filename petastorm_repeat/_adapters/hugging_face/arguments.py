@@ -6,6 +6,7 @@ from typing import Any
 
 from petastorm_repeat._adapters.torch.parquet_loader import ParquetLoader
 from petastorm_repeat._adapters.torch.ranks import check_replicas
+from petastorm_repeat._schema.pack import Pack
 
 
 def check_training(loader: ParquetLoader, trainer: Any, batch_size: int, replicas: int) -> None:
@@ -37,6 +38,20 @@ def check_training(loader: ParquetLoader, trainer: Any, batch_size: int, replica
     if not follows.get(strategy):
         remedy = "shuffle=False for 'sequential', or bucket_by for 'group_by_length'"
         raise _no_effect(f"the sampling strategy {strategy!r}", remedy)
+
+
+def check_packs(pack: Pack, batch_size: int, model: Any, has_collator: bool) -> None:
+    """Refuses what would let a pack's documents attend to each other."""
+    if has_collator:
+        raise ValueError(
+            "A Pack makes the batches and their labels, so a data_collator has no use. Leave it out."
+        )
+    attention = getattr(getattr(model, "config", None), "_attn_implementation", None) or ""
+    if "flash" in attention and batch_size > 1 and not pack.flatten:
+        raise ValueError(
+            f"{attention} keeps documents apart only in a batch of one row, but batch_size is {batch_size}. "
+            "Pass flatten=True to the Pack."
+        )
 
 
 def _no_effect(argument: str, remedy: str) -> ValueError:

@@ -27,7 +27,9 @@ class Inputs:
         pipeline: Pipeline,
         collate_fn: Callable[[list[Any]], Any] | None,
         columns: Collection[str] | None,
+        fixed: Arguments,
     ):
+        self._fixed = fixed
         convert = converter_for(pipeline, loader.options, collate_fn)
         self._convert = convert if columns is None else convert.only({*columns, PADDING_FIELD})
         self._size, self._flag = loader.batch_size, pipeline.output.padding_field
@@ -61,7 +63,7 @@ class Inputs:
         inputs = {name: each for name, each in batch.items() if name != PADDING_FIELD}
         if "label" in inputs and "labels" not in inputs:  # As Trainer's collators do.
             inputs["labels"] = inputs.pop("label")
-        return inputs
+        return inputs | self._fixed
 
 
 def collate_lists(collator: Callable[[list[Any]], Any], rows: list[dict[str, Any]]) -> Any:

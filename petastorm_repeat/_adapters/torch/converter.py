@@ -18,12 +18,14 @@ from petastorm_repeat._adapters.torch.values import (
     Form,
     array_batches,
     map_nested,
+    numbers_tensor,
     row_cells,
     tensor_batches,
 )
 from petastorm_repeat._columns import Block, is_numeric
 from petastorm_repeat._columns.conversion.cells import as_dicts
 from petastorm_repeat._columns.conversion.conform import one_value
+from petastorm_repeat._columns.conversion.flat import ADDED, flattened
 from petastorm_repeat._columns.conversion.numbers import WIDENED
 from petastorm_repeat._columns.types.casts import UnfitValue
 from petastorm_repeat._columns.types.fields import NUMBER_KINDS, declared_dtype, declared_shape
@@ -66,6 +68,12 @@ class TorchConverter:
     ) -> None:
         if collate_fn is not None and pad_value is not None:
             raise ValueError("pad_value has no effect with a collate_fn, which gets rows. Pass one of them.")
+        if output.is_flat and kind != "tensors":
+            raise ValueError(
+                "Pack(flatten=True) makes whole batches, so it does not go with a collate_fn, a transform_fn "
+                "or a dataset of rows. Leave flatten out, or ask for batches of tensors."
+            )
+        self._is_flat = output.is_flat
         self.kind, self._batch_size, self._collate_fn, self._pins = kind, batch_size, collate_fn, pins
         self.max_rows = BlockOperator.max_rows if kind != "rows" else 1 << 14 if collate_fn is None else 1024
         steps = _fields_by_step(output)
@@ -88,7 +96,9 @@ class TorchConverter:
             block = block.with_columns({name: np.zeros(block.num_rows, bool) for name in self._added})
         size, count = self._batch_size, -(-block.num_rows // self._batch_size)
         batches: Sequence[Any]
-        if self.kind == "rows":
+        if self._is_flat:
+            batches = block.map_batches(self._flat, size)
+        elif self.kind == "rows":
             batches = block.map_batches(
                 lambda rows: self._dicts(rows, row_cells, partial(as_dicts, count=rows.num_rows)), size
             )
@@ -111,6 +121,14 @@ class TorchConverter:
             for step, forms in self._forms.items()
         }
         return narrow
+
+    def _flat(self, packs: Block) -> dict[str, Any]:
+        """The fields that tell attention where documents end are never left out."""
+        return {
+            name: numbers_tensor(each, WIDENED) if isinstance(each, np.ndarray) else each
+            for name, each in flattened(packs).items()
+            if name in self._forms[None] or name in ADDED
+        }
 
     def _dicts(self, block: Block, convert: Callable[[Any, Form], Any], join: Callable[[Any], Any]) -> Any:
         """`convert` makes a value of a column for each row or batch, and `join` makes dicts of those."""

@@ -75,9 +75,9 @@ class InMemBatchedDataLoader(LoopingLoader):
         seed = optional_whole_number("seed", seed)
         capacity = optional_whole_number("rows_capacity", rows_capacity, minimum=1)
         block, output = _read(reader, capacity)
-        if output.jagged:
+        if output.reshaped:
             raise ValueError(
-                f"InMemBatchedDataLoader cannot shuffle the Jagged fields {list(output.jagged)}. Use "
+                f"InMemBatchedDataLoader cannot shuffle the Jagged or flat fields {output.reshaped}. Use "
                 "make_parquet_loader, which keeps data that fits in memory too."
             )
         source = MemorySource(block.num_rows)

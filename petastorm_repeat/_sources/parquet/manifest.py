@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import hashlib
+import re
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
@@ -42,6 +43,7 @@ from petastorm_repeat._sources.stores.retries import in_parallel, in_parallel_if
 from petastorm_repeat.errors import DataReadError
 
 _Loaded: TypeAlias = tuple[Footer, pq.FileMetaData]
+_COUNTS_EMPTY_LISTS = re.compile(r"parquet-mr |parquet-cpp-arrow ")  # These writers do so, as nulls.
 
 
 @singledispatch
@@ -159,6 +161,29 @@ class Manifest:
         manifest, schema = copy.copy(self), with_member_fields(self.arrow_schema, members)
         vars(manifest).update(members=members, arrow_schema=schema, _metadata=self._metadata)
         return manifest
+
+    def list_counts(self, group: int, name: str) -> tuple[int, int] | None:
+        """The elements in a column of lists, and the lists that have any. None unless the footer tells.
+
+        A null or empty list counts as one value and one null there. A null element would too.
+        """
+        number = int(self.group_file[group])
+        leaves, metadata = self._projection(group, [name]).leaves, self.file_metadata(number)
+        if (
+            len(leaves) != 1
+            or self.has_deletes(group)
+            or not _COUNTS_EMPTY_LISTS.match(metadata.created_by or "")
+        ):
+            return None
+        known = chunk_statistics(metadata, int(self.group_index[group]), leaves[0])
+        if (
+            known is None
+            or not known.has_null_count
+            or metadata.schema.column(leaves[0]).max_repetition_level != 1
+        ):
+            return None
+        values = metadata.row_group(int(self.group_index[group])).column(leaves[0]).num_values
+        return values - known.null_count, max(int(self.group_rows[group]) - known.null_count, 0)
 
     def shows_nulls(self, group: int, name: str) -> bool:
         """By its footer, which counts an empty list as a null. A column that the file lacks is null too."""

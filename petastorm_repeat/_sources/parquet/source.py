@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import hashlib
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -90,6 +91,28 @@ class ParquetSource(RowGroups):
         source = copy.copy(self)
         vars(source).update(_fields=replace(self._fields, selected=tuple(fields)))
         return source
+
+    @property
+    def stored_bytes(self) -> np.ndarray:
+        """Of each unit that has selected rows, with all its columns."""
+        return self._manifest.group_bytes * (self.units.rows > 0)
+
+    def describe(self, unit: int) -> str:
+        return self._manifest.describe(unit)
+
+    def identity(self, unit: int, name: str) -> str:
+        """Differs where that column's selected values may differ. The source must be counted."""
+        if not self.units.rows[unit]:
+            return ""
+        mask = self._masks[unit].tobytes() if unit in self._masks else b""
+        return self._manifest.cache_key(unit, [name]) + hashlib.sha256(mask).hexdigest()
+
+    def list_counts(self, unit: int, name: str) -> tuple[int, int] | None:
+        """As the manifest's, of the selected rows. The source must be counted."""
+        if not self.units.rows[unit]:
+            return 0, 0
+        is_whole = self.units.rows[unit] == self._manifest.group_rows[unit]
+        return self._manifest.list_counts(unit, name) if is_whole and name not in self._fields.fills else None
 
     def read(self, span: Span) -> Rows:
         group, deciding = span.unit, self._deciding_columns(span.unit)

@@ -15,10 +15,12 @@ from petastorm_repeat._validation.expected.assignment import Assignment, Request
 from petastorm_repeat._validation.expected.bad_rows import BadKeys, BadWindows
 from petastorm_repeat._validation.expected.stored_groups import StoredGroups
 from petastorm_repeat._validation.expected.stored_keys import StoredKeys
+from petastorm_repeat._validation.expected.stored_segments import StoredSegments
 from petastorm_repeat._validation.fields import Key
 from petastorm_repeat._validation.groups import GroupKey
 from petastorm_repeat._validation.judging.mixture import check_keys_differ
 from petastorm_repeat._validation.log import ExpectedKeys, MixtureSources, Run
+from petastorm_repeat._validation.packs import SegmentKey
 
 _RANGE_AT_ONCE = 1 << 19
 
@@ -26,7 +28,15 @@ _RANGE_AT_ONCE = 1 << 19
 def key_for(expected: Any, key: Key) -> Key:
     readers = getattr(expected, "readers", None)
     reader = next(iter(readers.values())) if isinstance(readers, dict) else expected
-    group_by = getattr(getattr(reader, "_options", None), "group_by", ())
+    options = getattr(reader, "_options", None)
+    if (pack := getattr(options, "pack", None)) is not None:
+        if reader is not expected:
+            raise ValueError(
+                "The validator counts the segments of packs, and a mixture's shares count packs. Validate "
+                "each of its readers alone."
+            )
+        return SegmentKey(key, pack)
+    group_by = getattr(options, "group_by", ())
     return GroupKey(key, group_by) if group_by else key
 
 
@@ -70,6 +80,9 @@ def _of_collection(expected: Any, request: Request) -> Assignment:
 
 def _of_reader(reader: Any, request: Request) -> Assignment:
     options = _options_of(reader)
+    if options.pack is not None:  # Nothing but the packing tells how many segments a shard has.
+        found, shard = StoredSegments(request, reader).read(), options.shard
+        return found if shard.count == 1 else replace(found, shard=(shard.index, shard.count), rows=None)
     may_drop_rows = options.transforms_batches
     is_selective = options.predicate is not None or options.has_filters or options.ngram is not None
     # Such shards are dealt before rows are chosen, so they are even only if all is known beforehand.

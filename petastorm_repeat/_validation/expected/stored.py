@@ -110,14 +110,16 @@ def _naming_faults(file: DataFile) -> Iterator[None]:
         ) from error
 
 
-def for_each_file(listing: Listing, files: Sequence[DataFile], job: Callable[[OpenFile], T]) -> Iterator[T]:
+def for_each_file(
+    listing: Listing, files: Sequence[DataFile], job: Callable[[OpenFile], T], *, in_turn: bool = False
+) -> Iterator[T]:
     def run(file: DataFile) -> T:
         with _naming_faults(file):
             handle = listing.store.open(file.path)
         with handle:
             return job(OpenFile(listing, file, handle))
 
-    pool = ThreadPoolExecutor(2 if listing.is_local else 16)
+    pool = ThreadPoolExecutor(1 if in_turn else 2 if listing.is_local else 16)
     try:
         yield from pool.map(run, files)
     finally:

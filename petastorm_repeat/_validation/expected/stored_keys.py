@@ -33,6 +33,8 @@ from petastorm_repeat._validation.log import ExpectedKeys, Kept
 class StoredKeys:
     """Reads the key of every row that a reader selects; with no reader, of every row."""
 
+    _reads_in_order = False
+
     def __init__(self, manifest: Manifest, request: Request, reader: Any = None):
         self._listing = listing = manifest.listing
         self._request, self._key = request, request.key
@@ -73,7 +75,9 @@ class StoredKeys:
         marks, counts = [], []
 
         def each_file() -> Iterator[Kept]:
-            for kept, count, mark, own in for_each_file(listing, files or listing.files[:1], self._read_file):
+            for kept, count, mark, own in for_each_file(
+                listing, files or listing.files[:1], self._read_file, in_turn=self._reads_in_order
+            ):
                 names.update(dict.fromkeys(own))
                 marks.append(mark)
                 counts.append(count)
@@ -132,7 +136,7 @@ class StoredKeys:
 
         def each_batch() -> Iterator[Kept]:
             nonlocal first
-            for batch in table_batches(snapshot.origin, columns):
+            for batch in table_batches(snapshot.origin, columns, in_order=self._reads_in_order):
                 row_ids = (self._key.names[0], first) if is_numbered else None
                 rows = StoredRows(TableBatch(snapshot, batch), 0, self._types, decode=False, row_ids=row_ids)
                 first += len(rows)

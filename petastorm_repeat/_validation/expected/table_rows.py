@@ -11,11 +11,11 @@ from petastorm_repeat._sources.parquet.manifest import load_manifest
 from petastorm_repeat._sources.tables import open_dataset
 
 
-def table_batches(origin: Any, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
-    """These columns, at least one, of every live row, in any order. `origin` is a snapshot's."""
+def table_batches(origin: Any, columns: Sequence[str], *, in_order: bool = False) -> Iterator[pa.RecordBatch]:
+    """These columns, at least one, of every live row. `origin` is a snapshot's. Only we know our order."""
     names = list(dict.fromkeys(columns))
     read = _iceberg_batches if hasattr(origin, "plan_files") else _delta_batches
-    for batch in read(origin, names):
+    for batch in (_own_batches if in_order else read)(origin, names):
         if batch.num_rows:
             yield batch.select(names)
 

@@ -13,6 +13,7 @@ from petastorm_repeat._adapters.tensorflow.calls import as_written
 from petastorm_repeat._adapters.tensorflow.dataset import fusing
 from petastorm_repeat._adapters.tensorflow.dataset.chain import Chain
 from petastorm_repeat._adapters.tensorflow.dataset.epoch_dataset import dataset_of
+from petastorm_repeat._adapters.tensorflow.dataset.flat import flattened
 from petastorm_repeat._adapters.tensorflow.dataset.parsed_batches import batch_parsed_rows
 from petastorm_repeat._checks import optional_whole_number, whole_number
 from petastorm_repeat._operators.bucket import BATCHES_PER_SORT, Bucket, bucket_field
@@ -46,6 +47,8 @@ def batched_dataset(rows: Chain, batching: Batching) -> tf.data.Dataset:
     rows = _bucketed(rows, batching)
     _check_one_batch(rows, batching)
     is_static = batching.drops_last or rows.pipeline.passes is None
+    if rows.pipeline.output.is_flat:
+        return _flat(rows, batching)
     if batching.parser is not None:
         return _parsed(replace(rows, arranger=dict), batching, is_static)
     arranger: Callable[[dict[str, Any]], Any] = dict
@@ -61,6 +64,19 @@ def batched_dataset(rows: Chain, batching: Batching) -> tf.data.Dataset:
         padding={} if batching.pad_value is None else padding,
     )
     return dataset_of(batches)
+
+
+def _flat(rows: Chain, batching: Batching) -> tf.data.Dataset:
+    if batching.parser is not None:
+        raise ValueError("Pack(flatten=True) makes whole batches, so use a map in place of parser_fn.")
+    packs = replace(rows.pipeline, output=replace(rows.pipeline.output, pack=None))
+    flat = batched_dataset(replace(rows, pipeline=packs), replace(batching, label=None)).map(
+        as_written(flattened)
+    )
+    if batching.label is None:
+        return flat
+    _check_label(batching.label, list(flat.element_spec))
+    return flat.map(as_written(lambda columns: _split(columns, batching.label)))
 
 
 def _parsed(rows: Chain, batching: Batching, is_static: bool) -> tf.data.Dataset:
