@@ -22,6 +22,7 @@ import psutil
 import pyarrow.parquet as pq
 
 from benchmarks.counting import in_graph, in_python
+from benchmarks.packers import hugging_face_packs, packs, plan_packs, token_floor
 from benchmarks.torch_loaders import hugging_face_loader, lance_loader, mosaic_loader
 from benchmarks.watching import Watch
 from benchmarks.workloads import WORKLOADS, parts
@@ -317,6 +318,10 @@ CONTENDERS = {
         mixture,
         loader,
         by_hand,
+        packs,
+        plan_packs,
+        token_floor,
+        hugging_face_packs,
         hugging_face_loader,
         lance_loader,
         mosaic_loader,

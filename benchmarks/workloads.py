@@ -18,6 +18,7 @@ FLOATS = [f"x{number}" for number in range(40)]
 # The greatest length of each list, and how many different values it holds.
 LISTS = {"tokens": (128, 50_000), "history": (64, 1_000_000), "tags": (16, 1_000), "clicks": (8, 2)}
 QUERY_ROWS = 16
+PACK_LENGTH = 8192
 
 
 @dataclass(frozen=True)
@@ -238,6 +239,34 @@ def write_spark_lists(folder, rows, _, columns=list_columns):
         spark.read.parquet(f"{scratch}/drawn").coalesce(2).write.parquet(str(folder))
 
 
+def write_documents(folder, rows, group_rows):
+    """Long-tailed lengths of about 500 tokens, each of which is drawn by Zipf's law from 50,000."""
+
+    def columns(ids, random):
+        lengths = np.clip(random.lognormal(5.6, 1.1, len(ids)), 1, PACK_LENGTH - 1).astype(np.int32)
+        tokens = np.exp(random.random(lengths.sum(), np.float32) * np.log(np.float32(50_000))).astype(
+            np.int32
+        )
+        return {
+            "input_ids": pa.ListArray.from_arrays(np.append(0, lengths.cumsum()), tokens),
+            "length": lengths,
+        }
+
+    write_groups(folder, rows, group_rows, columns)
+
+
+def write_short_documents(folder, rows, group_rows):
+    """Only their number matters, so all files are links to one."""
+    lengths = np.random.default_rng(0).integers(1, 20, group_rows, np.int32)
+    tokens = pa.ListArray.from_arrays(np.append(0, lengths.cumsum()), np.ones(lengths.sum(), np.int32))
+    folder.mkdir(parents=True)
+    pq.write_table(
+        pa.table({"input_ids": tokens, "length": lengths}), first := folder / "0.parquet", group_rows
+    )
+    for number in range(1, rows // group_rows):
+        os.link(first, folder / f"{number}.parquet")
+
+
 WORKLOADS = {
     "table": Workload(2_000_000, 100_000, 100_000, 1024, write_table, is_table=True),
     "arrays": Workload(240_000, 2_500, 10_000, 256, write_arrays),
@@ -250,6 +279,8 @@ WORKLOADS = {
     "skewed": Workload(200_000, 200_000, 0, 32, write_skewed, is_table=True),
     "tokens": Workload(100_000, 10_000, 100_000, 64, write_tokens, is_table=True),
     "wide": Workload(90_000, 30_000, 0, 1024, write_wide, is_table=True),
+    "documents": Workload(1_040_000, 130_000, 0, 8, write_documents),
+    "short documents": Workload(100_000_000, 1_000_000, 0, 8, write_short_documents),
     "tiny groups": Workload(20_000, 1, 0, 1024, write_one_file, is_table=True),
     "spark table": Workload(30_000_000, 0, 0, 1024, write_spark_table, is_table=True),
     "spark lists": Workload(3_000_000, 0, 0, 1024, write_spark_lists, is_table=True),

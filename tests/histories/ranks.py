@@ -17,16 +17,18 @@ import torch
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from petastorm_repeat import make_reader, mix
+from petastorm_repeat import Pack, make_reader, mix
 from petastorm_repeat.pytorch import DataLoader, make_parquet_loader
 from tests.histories import setups
 from tests.histories.setups import PADDING, PAIRS
 from tests.support.grouped import as_lists
+from tests.support.packed import packs_in
 from tests.support.resuming import through_json
 
 STORED_ROWS, STEP_ROWS = 47, 12
 RARE = 5  # The ids below this are a mixture's second source.
 SOURCES = {"rare": range(RARE), "common": range(RARE, STORED_ROWS)}
+PACK = Pack("tokens", 5)
 STACKED = {"ragged_fields": ["tokens"], "stack_fields": {"dense": ["x", "y"], "sparse": ["ones", "twos"]}}
 rank_counts = st.integers(1, 4)
 
@@ -49,6 +51,15 @@ class Data(dict):
                 self[name, samples] = str(folder / f"{name}-{samples}.parquet")
                 table = pa.Table.from_pylist([stored_row(*row) for row in rows])
                 pq.write_table(table, self[name, samples], row_group_size=9)
+            self[name, "packs"] = str(folder / f"{name}-packs.parquet")
+            documents = [{"id": number, "tokens": each} for number in ids for each in documents_of(number)]
+            pq.write_table(pa.Table.from_pylist(documents), self[name, "packs"], row_group_size=8)
+
+
+def documents_of(number):
+    """Together they fill one pack, whose tokens tell its number."""
+    tokens = list(range(100 * number, 100 * number + PACK.length))
+    return [tokens[: number % PACK.length], [], tokens[number % PACK.length :]]
 
 
 def members_of(number):
@@ -63,6 +74,10 @@ def stored_row(number, member):
 
 def rows_of(batch):
     """Its samples' ids, once their values have been checked."""
+    if "segment_ids" in batch:
+        ids = [segments[0][0] // 100 for segments in packs_in(batch)]
+        assert packs_in(batch) == [list(filter(None, documents_of(number))) for number in ids]
+        batch = {"id": ids, "is_padding": batch.get("is_padding", False)}
     if "dense" in batch:
         values = {name: as_lists(batch[name]) for name in ("id", "dense", "tokens")}
         is_grouped = not torch.is_tensor(batch["dense"])
@@ -96,7 +111,7 @@ class Job:
             "ragged_format": self.ragged_format,
             "group_by": "id" if "groups" in self.samples else None,
         }
-        options |= {"schema_fields": PAIRS} if self.samples == "series" else STACKED
+        options |= {"series": {"schema_fields": PAIRS}, "packs": {"pack": PACK}}.get(self.samples, STACKED)
         options |= {"reader_pool_type": self.pool, "shard_remainder": remainder}
         sources, weights = {name: url[name, self.samples] for name in SOURCES}, {"common": 2, "rare": 1}
         if self.kind == "mixture":
@@ -152,7 +167,7 @@ jobs = st.builds(
     st.sampled_from(["keep", "pad", "drop"]),
     st.sampled_from([12, 24]),
     st.integers(0, 1),
-    st.sampled_from(["rows", "series", "groups", "scattered groups"]),
+    st.sampled_from(["rows", "series", "groups", "scattered groups", "packs"]),
     st.sampled_from(["rows", "offsets"]),
     st.sampled_from(["dummy", "dummy", "thread"]),
 ).filter(lambda job: (job.kind, job.remainder) != ("DataLoader", "keep"))
