@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from petastorm_repeat._columns import Block
-from petastorm_repeat._columns.blocks.buffers import offsets_of, runs
+from petastorm_repeat._columns.blocks.buffers import offsets_of
 from petastorm_repeat._schema.pack import Pack
 
 SEGMENT_LENGTHS = (
@@ -112,13 +112,17 @@ def _packs_by_best_fit(lengths: np.ndarray, length: int) -> np.ndarray:
 def _padded(documents: Documents, packs: np.ndarray, pack: Pack) -> Block:
     order = np.argsort(packs, kind="stable")
     lengths, firsts = documents.lengths[order], offsets_of(np.bincount(packs))
-    picks = runs(offsets_of(documents.lengths)[order], lengths)
-    is_token = np.arange(pack.length) < np.diff(offsets_of(lengths)[firsts])[:, np.newaxis]
+    # Each pack is its documents and then its padding, which stands after all the documents' values.
+    padding, total = pack.length - np.diff(offsets_of(lengths)[firsts]), documents.tokens
+    starts = np.insert(offsets_of(documents.lengths)[order], firsts[1:], total)
+    pieces = list(map(slice, starts.tolist(), (starts + np.insert(lengths, firsts[1:], padding)).tolist()))
     columns = {}
     for name, values in documents.values.items():
-        columns[name] = np.full(is_token.shape, pack.pad_value if name == pack.field else 0, values.dtype)
-        columns[name][is_token] = values[picks]
-    return Block({**columns, SEGMENT_LENGTHS: _lists(firsts, lengths)}, len(is_token))
+        filler = np.full(padding.max(), pack.pad_value if name == pack.field else 0, values.dtype)
+        # One copy for each document is several times as fast as an index for each token.
+        joined = bytearray().join(map(np.concatenate([values, filler]).data.__getitem__, pieces))
+        columns[name] = np.frombuffer(joined, values.dtype).reshape(len(padding), pack.length)
+    return Block({**columns, SEGMENT_LENGTHS: _lists(firsts, lengths)}, len(padding))
 
 
 def _lists(offsets: np.ndarray, lengths: np.ndarray) -> pa.Array:
