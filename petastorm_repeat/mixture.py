@@ -80,8 +80,10 @@ class Mixture(Reader):
         self._attach(runtime)
 
     @property
-    def table_version(self) -> None:
-        """None. Each of the `readers` has its own."""
+    def table_version(self) -> dict[str, int] | None:  # type: ignore[override]
+        """By name, the version of each source that is a table. None if none is."""
+        versions = {name: each.table_version for name, each in self.readers.items()}
+        return {name: version for name, version in versions.items() if version is not None} or None
 
     def stop(self) -> None:
         """End all reading, by the sources too."""

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import transformers
 
-from petastorm_repeat._adapters.hugging_face.arguments import check_packs, check_training
+from petastorm_repeat._adapters.hugging_face.arguments import check_packs, check_training, pack_arguments
 from petastorm_repeat._adapters.hugging_face.batches import Inputs, TrainerLoader, collate_lists
 from petastorm_repeat._adapters.hugging_face.evaluation import EvaluationLoader
 from petastorm_repeat._adapters.hugging_face.saving import ParquetLoaderState
@@ -19,11 +19,10 @@ from petastorm_repeat._adapters.torch.dataset import unshuffled
 from petastorm_repeat._adapters.torch.ranks import check_whole_steps
 from petastorm_repeat._operators.fields import PADDING_FIELD
 from petastorm_repeat._runtime.pipeline import Pipeline
+from petastorm_repeat._schema.pack import IGNORED_LABEL, POSITIONS
 from petastorm_repeat.pytorch import ParquetLoader, ReaderDataset
 
 __all__ = ["Trainer"]
-
-_IGNORED_LABEL = -100
 
 
 class Trainer(transformers.Trainer):
@@ -112,7 +111,7 @@ class Trainer(transformers.Trainer):
             if PADDING_FIELD not in batch:
                 return batch
             names = [name for name in ("labels", "shift_labels") if torch.is_tensor(batch.get(name))]
-            return {**batch, **{name: torch.full(batch[name].shape, _IGNORED_LABEL) for name in names}}
+            return {**batch, **{name: torch.full(batch[name].shape, IGNORED_LABEL) for name in names}}
 
         _, count = super().get_batch_samples(map(for_counting, epoch_iterator), *args, **kwargs)
         # The padding row's loss is still computed, and must not be divided by zero.
@@ -172,8 +171,12 @@ class Trainer(transformers.Trainer):
         # A window's fields are no arguments of the model until its collate_fn has made them so.
         removes = self.args.remove_unused_columns and loader.reader.ngram is None
         columns = self._signature_columns if removes else None
-        # With a cache, transformers' models do not look for the documents in a pack.
-        fixed = {"use_cache": False} if pack and "use_cache" in self._signature_columns else {}
+        fixed = {}
+        if pack is not None:
+            taken = pack_arguments(self.model)
+            columns = columns and [*columns, *(taken & {POSITIONS})]
+            # With a cache, transformers' models do not look for the documents in a pack.
+            fixed = dict.fromkeys(taken & {"use_cache"}, False)
         return partial(Inputs, loader, collate_fn=collate_fn, columns=columns, fixed=fixed)
 
     def _for_evaluation(self, loader: ParquetLoader) -> EvaluationLoader:

@@ -83,7 +83,10 @@ def known_fields(
 
 
 def plan_fields(
-    stored: Unischema | None, arrow_schema: pa.Schema, options: ReaderOptions, members: Collection[str]
+    stored: Unischema | None,
+    arrow_schema: pa.Schema,
+    options: ReaderOptions,
+    members: Mapping[str, Sequence[str]],
 ) -> Fields:
     """`members` are the columns of `arrow_schema` that are taken out of structs."""
     unfilled = _readable(stored, arrow_schema, options, members)
@@ -118,6 +121,11 @@ def plan_fields(
         removed = options.transform_spec.removed_fields
         kept = [field for field in added if field.name not in removed]
         schema = _including(transform_schema(selected, options.transform_spec), kept)
+    for name, (struct, *_) in members.items():
+        if struct in options.fill_nulls and struct not in selected.fields:
+            raise ValueError(
+                f"fill_nulls names the struct {struct!r}, but only its member is read. Name {name!r} there."
+            )
     used = {*options.fill_nulls, *selected.fields, *options.group_by}
     named = {name: value for name, value in named.items() if name in used}
     fills = {name: stored_fill(value, known[name]) for name, value in named.items()}

@@ -58,6 +58,8 @@ def plan_stacks(
     wanted: Mapping[str, Sequence[str]], fields: Mapping[str, UnischemaField], kept: Collection[str]
 ) -> Stack:
     """The fields that are `kept` cannot be stacked, and no pattern matches them."""
+    if named := [name for columns in wanted.values() for name in columns if name in kept]:
+        raise ValueError(f"stack_fields cannot take group_by's keys or added fields, but got {named}.")
     available = [name for name in fields if name not in kept]
     stack = Stack(
         tuple(

@@ -58,5 +58,5 @@ class SegmentKey(Key):
 
 
 def key_of_tokens(tokens: np.ndarray) -> str:
-    digest = hashlib.sha256(np.ascontiguousarray(tokens, np.int64)).hexdigest()[:16]
+    digest = hashlib.sha256(np.asarray(tokens, np.int64).tobytes()).hexdigest()[:16]
     return f"{len(tokens)} tokens from {tokens[:3].tolist()} {digest}"

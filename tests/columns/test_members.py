@@ -101,6 +101,13 @@ def test_the_validator_knows_members(tmp_path):
     )
 
 
+def test_a_fill_of_the_struct_would_not_reach_its_member(tmp_path):
+    with pytest.raises(ValueError, match=r"Name 'ctx\.hour' there"):
+        make_reader(
+            write(tmp_path / "f", {"ctx": [{"hour": 9}]}), ["ctx.hour"], fill_nulls={"ctx": {"hour": -1}}
+        )
+
+
 def test_a_cache_tells_members_from_their_struct(tmp_path):
     path = write(tmp_path / "f", {"ctx": [{"hour": 9}]})
     cache = {"cache_type": "local-disk", "cache_location": tmp_path / "cache", "cache_size_limit": 1 << 20}

@@ -207,7 +207,7 @@ def test_a_state_of_other_groups_is_refused(tmp_path):
         ({"group_by": 3}, "a column's name or a list"),
         ({"group_by": "tags"}, "single values"),
         ({"group_by": "user", "on_bad_row": "skip"}, "incomplete"),
-        ({"group_by": "user", "stack_fields": {"both": ["user", "id"]}}, "stack_fields must name"),
+        ({"group_by": "user", "stack_fields": {"both": ["user", "id"]}}, "cannot take group_by's keys"),
     ],
 )
 def test_bad_arguments_are_refused(url, options, problem):

@@ -167,6 +167,7 @@ def test_a_dict_of_locations(folder):
     options = {"weights": {"new": 1, "all": 3}, "batch_size": 8}
     with make_parquet_loader(urls, since_version={"new": 1}, **options) as loader:
         assert sorted(ids_of(loader)) == sorted([*range(30), *range(20, 30)])
+        assert loader.reader.table_version == {"new": 3, "all": 3}
     for wrong in (1, {"other": 1}):
         with pytest.raises(ValueError, match="since_version must be a dict by the names"):
             make_parquet_loader(urls, since_version=wrong, **options)

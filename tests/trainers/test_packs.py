@@ -63,8 +63,13 @@ def trainer_of(model, loader, folder, **options):
 
 
 @each_form
-def test_trainer_keeps_documents_apart_even_in_a_model_with_a_cache(url, model, tmp_path, flatten):
-    expected = loss_one_by_one(model, DOCUMENTS)
+@pytest.mark.parametrize("hides_arguments", [False, True])
+def test_trainer_keeps_documents_apart_even_in_a_model_with_a_cache(
+    url, model, tmp_path, flatten, hides_arguments
+):
+    expected, forward = loss_one_by_one(model, DOCUMENTS), model.forward
+    if hides_arguments:
+        model.forward = lambda input_ids, labels=None, **kwargs: forward(input_ids, labels=labels, **kwargs)
     loader = make_parquet_loader(url, 8, pack=Pack("input_ids", 16, method="best_fit", flatten=flatten))
     trainer = trainer_of(model, loader, tmp_path)
     model.config.use_cache = True
@@ -80,6 +85,8 @@ def test_trainer_refuses_what_would_join_documents(url, model, tmp_path):
     model.config._attn_implementation_internal = "flash_attention_2"
     with pytest.raises(ValueError, match="flatten=True"):
         trainer.train()
+    with pytest.raises(ValueError, match="needs position_ids or segment_ids"):
+        trainer_of(torch.nn.Linear(1, 1), loader, tmp_path).train()
 
 
 @pytest.mark.parametrize("method", ["split", "best_fit"])

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 from petastorm_repeat._adapters.torch.parquet_loader import ParquetLoader
 from petastorm_repeat._adapters.torch.ranks import check_replicas
-from petastorm_repeat._schema.pack import Pack
+from petastorm_repeat._columns.conversion.flat import ADDED
+from petastorm_repeat._schema.pack import POSITIONS, SEGMENTS, Pack
 
 
 def check_training(loader: ParquetLoader, trainer: Any, batch_size: int, replicas: int) -> None:
@@ -52,6 +54,19 @@ def check_packs(pack: Pack, batch_size: int, model: Any, has_collator: bool) -> 
             f"{attention} keeps documents apart only in a batch of one row, but batch_size is {batch_size}. "
             "Pass flatten=True to the Pack."
         )
+
+
+def pack_arguments(model: Any) -> set[str]:
+    """What the model takes of the arguments that keep documents apart."""
+    parameters = inspect.signature(model.forward).parameters
+    if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+        return {POSITIONS, "use_cache"}
+    if not parameters.keys() & {POSITIONS, SEGMENTS, *ADDED}:
+        raise ValueError(
+            f"A model needs {POSITIONS} or {SEGMENTS} to keep a pack's documents apart, but its forward "
+            f"takes only {list(parameters)}. Add one of them."
+        )
+    return set(parameters)
 
 
 def _no_effect(argument: str, remedy: str) -> ValueError:

@@ -77,8 +77,8 @@ class InMemBatchedDataLoader(LoopingLoader):
         block, output = _read(reader, capacity)
         if output.reshaped:
             raise ValueError(
-                f"InMemBatchedDataLoader cannot shuffle the Jagged or flat fields {output.reshaped}. Use "
-                "make_parquet_loader, which keeps data that fits in memory too."
+                "InMemBatchedDataLoader needs batches that are made of rows, but offsets, stacked lists or "
+                f"flatten reshape {output.reshaped}. Use make_parquet_loader, which keeps data in memory too."
             )
         source = MemorySource(block.num_rows)
         convert = TorchConverter(output, kind_for(self.transform_fn), block.num_rows)

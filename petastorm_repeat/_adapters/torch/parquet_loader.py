@@ -159,10 +159,11 @@ class ParquetLoader(LoopingLoader):
         if options.shard_remainder is None and described(state, "shard_remainder") == "pad":
             chosen = chosen._replace(shard_remainder="pad")
         if (shards := chosen.virtual_shards) and shards % chosen.shard_count:
+            fitting = [count for count in range(1, shards + 1) if shards % count == 0]
             raise ValueError(
                 f"The state's run has {shards} virtual shards, which the number of ranks must divide, but "
-                f"there are {chosen.shard_count}. Resume on a number that does. To have more choice, start a "
-                "run with a virtual_shards of your own."
+                f"there are {chosen.shard_count}. Resume on one of {fitting} ranks. To have more choice, "
+                "start a run with a virtual_shards of your own."
             )
         if chosen != opened:
             self._open(chosen)

@@ -52,7 +52,8 @@ def not_an_append(table: str, since: int, commit: int, operation: Any, before: i
         f"since_version={since} reads appended rows, but commit {commit} of {table} "
         f"({operation or 'an unnamed operation'}) changed or removed rows. Leave since_version out to read "
         f"the whole table. Or read the new rows before that commit with table_version={before}, and those "
-        f"after it with since_version={commit}."
+        f"after it with since_version={commit}. An overwrite may go on in the next commit, which then "
+        "appends the old rows again."
     )
 
 
