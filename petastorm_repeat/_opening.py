@@ -37,7 +37,7 @@ from petastorm_repeat._runtime.pool import Pool, cores_of_this_rank, usable_core
 from petastorm_repeat._runtime.runtime import Runtime
 from petastorm_repeat._samples.base import Samples
 from petastorm_repeat._samples.groups import Groups
-from petastorm_repeat._samples.packs.documents import DocumentReader
+from petastorm_repeat._samples.packs.documents import DocumentReader, check_not_padded
 from petastorm_repeat._samples.packs.fields import FinishPacks, packed_fields
 from petastorm_repeat._samples.packs.source import Packs
 from petastorm_repeat._samples.windows import Windows
@@ -78,6 +78,7 @@ def open_parquet(selection: Selection, options: ReaderOptions, cache: CacheBase)
     )
     try:
         if options.pack is not None:
+            check_not_padded(selection.manifest, source.units.rows)
             pipeline = _of_packs(source, fields, options, pool)
         else:
             pipeline, options = _of_rows(source, rows, operator, stack, options, pool)

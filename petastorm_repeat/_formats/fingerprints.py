@@ -52,7 +52,7 @@ class OrderDescription:
         if ngram and (ngram.follows_series or ngram.span_row_groups is None):
             described["NGram"] += f", {ngram.span_row_groups}, {list(ngram.group_by)}"
         if (pack := options.pack) is not None:
-            described["pack"] = f"{pack.field}, {pack.length}, {pack.method}, eos {pack.eos is not None}"
+            described["pack"] = f"{pack.field}, {pack.length}, {pack.method}, eos {pack.eos}"
         if options.group_by:
             described["group_by"] = list(options.group_by)
         if options.on_bad_row == "skip":

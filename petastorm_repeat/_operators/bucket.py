@@ -22,6 +22,8 @@ BATCHES_PER_SORT = 50
 
 
 def bucket_field(name: str, fields: Mapping[str, UnischemaField]) -> UnischemaField:
+    if not fields:
+        raise ValueError(f"Packs all have one length, so bucket_by={name!r} has no use. Leave it out.")
     check_names("bucket_by", [name], fields)
     field = fields[name]
     if not field.shape and field.numpy_dtype.__name__ not in ("str_", "bytes_"):

@@ -56,6 +56,10 @@ class Output:
 
     def ragged_beside(self, pad_value: Any) -> tuple[str, ...]:
         """The fields that stay ragged, since a `pad_value` pads those of groups."""
+        if self.pack is not None and pad_value is not None:
+            raise ValueError(
+                f"Packs are padded already, so give pad_value={pad_value!r} to the Pack instead."
+            )
         numbers = [each.name for each in self.fields if is_numeric(each) and pad_value is not None]
         padded = self.group_fields.intersection(pad_value if isinstance(pad_value, Mapping) else numbers)
         return tuple(name for name in self.ragged_fields if name not in padded)

@@ -16,14 +16,17 @@ _MOST_TOKENS = 1 << 24
 class Pack:
     """As a reader's `pack`, it makes each sample `length` tokens of several documents. A row is a document.
 
-    A pack has the fields `field`, `labels`, `position_ids` and `segment_ids`. A document, or the part of one
-    that lies in the pack, is a segment. Segments count from 1, and 0 is padding. Positions start again at
-    each segment. `labels` are the stored `labels` or else the tokens, with -100 at each segment's first token
-    and at padding. Packs are the same in every epoch, and are shuffled, sharded, mixed and counted like rows.
+    A pack has the fields `field`, `labels` and `position_ids`, as int64, and `segment_ids`. A document, or
+    the part of one that lies in the pack, is a segment. Segments count from 1, and 0 is padding. Positions
+    start again at each segment. `labels` are a stored list of that name, even if `schema_fields` leaves it
+    out, or else the tokens. They are -100 at each segment's first token, at padding, and in all of a pack
+    that `is_padding`. Packs are the same in every epoch, and are shuffled, sharded, mixed and counted like
+    rows.
 
     Other lists of numbers are packed alongside, and must be as long as the tokens. A single number that
     `schema_fields` or `row_id_field` asks for is repeated for each token of its document. Other columns are
-    not read, and nor is `attention_mask`, which would let documents attend to each other.
+    not read, and nor is `attention_mask`, which would let documents attend to each other. If footers show
+    zeros in it, the documents were stored with padding, which is an error.
 
     Args:
         field: The column of tokens, a list of integers. A null or empty document adds nothing.

@@ -218,6 +218,26 @@ def test_stored_labels_keep_their_masks_and_other_lists_come_along(tmp_path, met
     }
 
 
+def test_stored_labels_count_even_if_they_are_not_selected(tmp_path):
+    pq.write_table(pa.table({"tokens": [[1, 2, 3]], "labels": [[-100, -100, 3]]}), tmp_path / "a.parquet")
+    assert next(make_reader(tmp_path, ["tokens"], pack=Pack("tokens", 3))).labels.tolist() == [-100, -100, 3]
+
+
+def test_documents_that_were_stored_with_padding_are_refused(tmp_path):
+    pq.write_table(pa.table({"tokens": [[2, 0]], "attention_mask": [[1, 0]]}), tmp_path / "a.parquet")
+    with pytest.raises(ValueError, match="without padding"):
+        make_reader(tmp_path, pack=Pack("tokens", 4))
+
+
+def test_tokens_of_any_width_can_be_mixed(tmp_path):
+    for kind in ("uint8", "int64"):
+        pq.write_table(
+            pa.table({"tokens": pa.array([[1, 2]], pa.list_(getattr(pa, kind)()))}), tmp_path / kind
+        )
+    readers = {kind: make_reader(tmp_path / kind, pack=Pack("tokens", 2)) for kind in ("uint8", "int64")}
+    assert [pack.tokens.tolist() for pack in mix(readers, dict.fromkeys(readers, 1))] == [[1, 2]] * 2
+
+
 def test_a_list_of_another_length_is_an_error(tmp_path):
     pq.write_table(pa.table({"tokens": [[1, 2], [3]], "tags": [[1, 2], []]}), tmp_path / "a.parquet")
     with pytest.raises(ValueError, match=r"'tags': it has the length 0.*schema_fields.*row 1 of"):
@@ -290,7 +310,7 @@ def test_the_validator_merges_padded_shards_of_equal_documents(tmp_path):
 
 def test_a_state_of_other_packs_is_refused(url):
     state = make_reader(url, pack=Pack("tokens", 8)).state_dict()
-    for pack in (None, Pack("tokens", 9), Pack("tokens", 8, method="best_fit")):
+    for pack in (None, Pack("tokens", 9), Pack("tokens", 8, eos=0), Pack("tokens", 8, method="best_fit")):
         with pytest.raises(ValueError, match="pack was"):
             make_reader(url, pack=pack).load_state_dict(state)
 

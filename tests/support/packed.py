@@ -1,5 +1,7 @@
 """Documents whose tokens tell where they are from, and the packs that plain lists make of them."""
 
+import itertools
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -59,7 +61,7 @@ def packs_in(element, field="tokens", pad=PAD):
     """Each pack's segments, once its labels, positions and padding have been checked."""
     element = element if isinstance(element, dict) else element._asdict()
     names = (field, "labels", "position_ids", "segment_ids")
-    packs = []
+    packs, flags = [], itertools.cycle(np.ravel(element.get("is_padding", False)))
     for tokens, labels, positions, numbers in zip(
         *(np.atleast_2d(element[n]).tolist() for n in names), strict=True
     ):
@@ -68,7 +70,8 @@ def packs_in(element, field="tokens", pad=PAD):
         ]
         padding = len(tokens) - sum(map(len, segments))
         assert tokens == [token for each in segments for token in each] + [pad] * padding
-        assert labels == [label for each in segments for label in [-100, *each[1:]]] + [-100] * padding
+        learnt = [] if next(flags) else [label for each in segments for label in [-100, *each[1:]]]
+        assert labels == learnt + [-100] * (len(tokens) - len(learnt))
         assert positions == [place for each in [*segments, range(padding)] for place in range(len(each))]
         packs.append(segments)
     return packs

@@ -52,6 +52,19 @@ def test_a_packed_loss_is_that_of_its_documents(url, model, method, flatten):
     assert joined != pytest.approx(expected, 1e-3)
 
 
+def test_a_padding_pack_teaches_nothing(url, model):
+    *_, batch = make_parquet_loader(url, 1, pack=Pack("input_ids", 20), cur_shard=1, shard_count=2)
+    assert batch["is_padding"].tolist() == [True]
+    model(**batch, use_cache=False).loss.backward()
+    assert not any(each.grad.any() for each in model.parameters())
+
+
+@pytest.mark.parametrize("options", [{"pad_value": 7}, {"bucket_by": "input_ids"}])
+def test_the_loaders_own_padding_is_refused(url, options):
+    with pytest.raises(ValueError, match=f"Packs .* {next(iter(options))}="):
+        make_parquet_loader(url, 2, pack=Pack("input_ids", 16), **options)
+
+
 def trainer_of(model, loader, folder, **options):
     from transformers import TrainingArguments
 

@@ -17,6 +17,7 @@ from petastorm_repeat._schema.pack import IGNORED_LABEL, LABELS, Pack
 from petastorm_repeat._schema.unischema import UnischemaField
 from petastorm_repeat._sources.base import as_block
 from petastorm_repeat._sources.limits import Pace
+from petastorm_repeat._sources.parquet.manifest import Manifest
 from petastorm_repeat._sources.parquet.source import PIECE_BYTES, ParquetSource
 
 
@@ -69,7 +70,8 @@ class DocumentReader:
                 self._stated.name, self._stated_lengths(block), lengths, "it gives the length", remedy
             )
         for name, own in others.items():
-            _check_equal(name, own, lengths, "it has the length", "Leave it out with schema_fields")
+            remedy = "Give each token a label" if name == LABELS else "Leave it out with schema_fields"
+            _check_equal(name, own, lengths, "it has the length", remedy)
         return lengths
 
     def _stated_lengths(self, block: Block) -> np.ndarray:
@@ -101,6 +103,16 @@ class DocumentReader:
         if field.name in (pack.field, LABELS):
             added = np.where((added == IGNORED_LABEL) & (field.name == LABELS), IGNORED_LABEL, pack.eos)
         return np.insert(values, ends, added)
+
+
+def check_not_padded(manifest: Manifest, rows: np.ndarray) -> None:
+    """A stored padding token would be trained on. `rows` are the selected ones of each group."""
+    for group in np.flatnonzero(rows).tolist() if "attention_mask" in manifest.arrow_schema.names else ():
+        if manifest.shows_zeros(group, "attention_mask"):
+            raise ValueError(
+                f"Documents must be stored with no padding to be packed, but attention_mask has zeros in "
+                f"{manifest.describe(group)}. Tokenize them again without padding."
+            )
 
 
 def _blocks(

@@ -37,7 +37,11 @@ def packed_fields(fields: Fields, options: ReaderOptions, pack: Pack) -> list[Un
         raise ValueError(
             f"eos and pad_value must fit the tokens, which are {limits.dtype}, but got {unfit[0]}."
         )
-    for field in fields.selected:
+    # Without its labels, a chat would be trained on with its prompts.
+    labels = [
+        each for each in [fields.known.get(LABELS)] if each and each.shape and each not in fields.selected
+    ]
+    for field in (*fields.selected, *labels):
         is_asked = options.schema_fields is not None or field.name == options.row_id_field
         is_numbers = declared_dtype(field).kind in "biuf" and len(field.shape or ()) < 2
         if field.name in (pack.field, *_NEVER_READ) or not (is_asked or (is_numbers and field.shape)):
@@ -54,7 +58,7 @@ def packed_fields(fields: Fields, options: ReaderOptions, pack: Pack) -> list[Un
 
 
 def packed_dtype(field: UnischemaField, pack: Pack) -> np.dtype:
-    """Tokens get a type that embeddings take. Labels need a sign."""
+    """While packs are shuffled. Tokens need room for an eos, and labels a sign."""
     stored = declared_dtype(field)
     if field.name not in (pack.field, LABELS):
         return stored
@@ -72,7 +76,7 @@ class FinishPacks(BlockOperator):
     @classmethod
     def of(cls, pack: Pack, packed: list[UnischemaField], has_flag: bool) -> FinishPacks:
         dtypes = {field.name: packed_dtype(field, pack).type for field in packed}
-        dtypes |= {LABELS: np.int64, POSITIONS: np.int64, SEGMENTS: np.int32}
+        dtypes |= {pack.field: np.int64, LABELS: np.int64, POSITIONS: np.int64, SEGMENTS: np.int32}
         fields = [UnischemaField(name, dtype, (pack.length,)) for name, dtype in dtypes.items()]
         return cls(pack, (*fields, *[UnischemaField(PADDING_FIELD, np.bool_, ())] * has_flag))
 
@@ -89,10 +93,14 @@ class FinishPacks(BlockOperator):
         labels = block.columns.get(LABELS, block.columns[self.pack.field]).astype(np.int64)
         labels.reshape(-1)[starts[sizes > 0]] = IGNORED_LABEL
         labels.reshape(-1)[runs(starts[numbers == 0], padding)] = IGNORED_LABEL
+        if PADDING_FIELD in block.columns:
+            labels[block.columns[PADDING_FIELD]] = IGNORED_LABEL
         made = {LABELS: labels, POSITIONS: positions, SEGMENTS: np.repeat(numbers, sizes).reshape(shape)}
-        # A view may lie in a row group that is kept for later epochs.
-        kept = (field.name for field in self.fields if field.name not in made)
-        return Block({name: block.columns[name].copy() for name in kept} | made, block.num_rows)
+        # They are copied, since a view may lie in a row group that is kept for later epochs.
+        kept = {
+            f.name: block.columns[f.name].astype(f.numpy_dtype) for f in self.fields if f.name not in made
+        }
+        return Block(kept | made, block.num_rows)
 
     def run(self, block: Block, workers: Workers) -> Block:
         return self(block, workers.check_running)  # It holds no code of the user's.

@@ -185,6 +185,12 @@ class Manifest:
         values = metadata.row_group(int(self.group_index[group])).column(leaves[0]).num_values
         return values - known.null_count, max(int(self.group_rows[group]) - known.null_count, 0)
 
+    def shows_zeros(self, group: int, name: str) -> bool:
+        """Whether its footer gives 0 as the least value in a column."""
+        metadata, index = self.file_metadata(int(self.group_file[group])), int(self.group_index[group])
+        known = (chunk_statistics(metadata, index, leaf) for leaf in self._projection(group, [name]).leaves)
+        return any(each is not None and each.has_min_max and each.min_raw == 0 for each in known)
+
     def shows_nulls(self, group: int, name: str) -> bool:
         """By its footer, which counts an empty list as a null. A column that the file lacks is null too."""
         number, index = int(self.group_file[group]), int(self.group_index[group])

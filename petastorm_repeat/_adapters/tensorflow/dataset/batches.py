@@ -69,6 +69,7 @@ def batched_dataset(rows: Chain, batching: Batching) -> tf.data.Dataset:
 def _flat(rows: Chain, batching: Batching) -> tf.data.Dataset:
     if batching.parser is not None:
         raise ValueError("Pack(flatten=True) makes whole batches, so use a map in place of parser_fn.")
+    rows.pipeline.output.ragged_beside(batching.pad_value)  # It refuses one.
     packs = replace(rows.pipeline, output=replace(rows.pipeline.output, pack=None))
     flat = batched_dataset(replace(rows, pipeline=packs), replace(batching, label=None)).map(
         as_written(flattened)
