@@ -6,6 +6,7 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 from benchmarks.workloads import PACK_LENGTH, WORKLOADS, parts
@@ -58,23 +59,26 @@ def plan_packs(url, **options):
 
 
 def hugging_face_packs(url, first_tokens):
-    """Streaming, with the usual `map` that joins a thousand documents and cuts them. It makes no labels."""
+    """Streaming, with a `map` that joins a thousand documents and cuts them. It neither shuffles nor labels.
+
+    It works on Arrow's tables, which is far faster than Python's lists.
+    """
     os.environ["HF_DATASETS_CACHE"] = f"{url}-datasets-cache"
     import datasets
-    import torch
 
     def cut(documents):
-        tokens = list(itertools.chain.from_iterable(documents["input_ids"]))
-        starts = range(0, len(tokens) - PACK_LENGTH + 1, PACK_LENGTH)
-        return {"input_ids": [tokens[start : start + PACK_LENGTH] for start in starts]}
+        tokens = documents["input_ids"].combine_chunks().flatten()
+        whole = tokens[: len(tokens) - len(tokens) % PACK_LENGTH]
+        return pa.table({"input_ids": pa.FixedSizeListArray.from_arrays(whole, PACK_LENGTH)})
 
     def run():
         stream = datasets.IterableDataset.from_parquet(list(map(str, parts(url))), columns=["input_ids"])
-        stream = stream.map(cut, batched=True).shuffle(seed=0).with_format("torch")
-        options = {"num_workers": os.cpu_count(), "multiprocessing_context": "fork"}
-        batches = itertools.islice(
-            torch.utils.data.DataLoader(stream, BATCH, **options), first_tokens // BATCH // PACK_LENGTH + 1
+        batches = stream.with_format("arrow").map(cut, batched=True).iter(BATCH)
+        wanted = itertools.islice(batches, first_tokens // BATCH // PACK_LENGTH + 1)
+        return (
+            sum(batch["input_ids"].combine_chunks().flatten().to_numpy().size for batch in wanted),
+            0,
+            time.time(),
         )
-        return sum(batch["input_ids"].numel() for batch in batches), 0, time.time()
 
     return run

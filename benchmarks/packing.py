@@ -5,7 +5,7 @@ from dataclasses import replace
 from benchmarks.measuring import medians, ratio, show
 from benchmarks.spark import whole
 
-FIRST_TOKENS = 100_000_000  # All would take `datasets` minutes.
+FIRST_TOKENS = 100_000_000
 METHODS = {"split": {}, "best_fit": {"method": "best_fit", "length_field": "length"}}
 
 
