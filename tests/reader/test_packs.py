@@ -160,7 +160,8 @@ def test_a_scan_shows_progress_only_on_a_terminal(url, tmp_path, monkeypatch, ca
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setattr("sys.stderr.isatty", lambda: is_terminal)
     make_reader(url, pack=Pack("tokens", 8, method="best_fit"))
-    assert ("Counting tokens" in capsys.readouterr().err) == is_terminal
+    shown = "".join(capsys.readouterr())
+    assert "Counting tokens" in shown if is_terminal else not shown
 
 
 @each_method

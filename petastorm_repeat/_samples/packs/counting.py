@@ -36,7 +36,8 @@ def scanned(
         if kept["version"] == VERSION and len(counts) == len(runs) and all(type(n) is int for n in counts):
             return counts
     is_terminal = sys.stderr is not None and sys.stderr.isatty()
-    with Progress(console=Console(stderr=True), transient=True, disable=not is_terminal) as progress:
+    console = Console(stderr=True, quiet=not is_terminal)
+    with Progress(console=console, transient=True, disable=not is_terminal) as progress:
         task = progress.add_task("Counting tokens", total=len(runs))
 
         def counted(run: int) -> int:
