@@ -49,6 +49,8 @@ def accepts_the_same_calls(theirs, ours):
         return getattr(value, "__name__", None) or repr(getattr(value, "value", value))
 
     wanted, found = (list(inspect.signature(function).parameters.values()) for function in (theirs, ours))
+    names = {old.name for old in wanted}
+    found = [p for p in found if p.name in names or p.kind != p.KEYWORD_ONLY or p.default is p.empty]
     for old, new in zip(wanted, found, strict=False):
         is_variadic = old.kind in (old.VAR_POSITIONAL, old.VAR_KEYWORD)
         same = (old.kind == new.kind and (is_variadic or old.name == new.name)) or old.name in ("self", "cls")

@@ -110,15 +110,20 @@ class Store:
         lacks_retries = is_reading and client.reading is not client.filesystem
         tries = _S3_TRIES if lacks_retries else 1
         # S3 also refuses a machine whose clock is off, and its client learns the time from that.
-        for _ in range(_RENEWALS if self._renew else int(lacks_retries)):
+        left = _RENEWALS if self._renew else int(lacks_retries)
+        while True:
             client = self._own_client()
             try:
-                return with_retries(partial(request, client), tries)
+                result = with_retries(partial(request, client), tries)
             except OSError as error:
-                if not refuses_keys(error):
+                # Keys that have worked for others have just expired, which is worth one more renewal.
+                has_expired = self._renew is not None and client.has_worked
+                if not refuses_keys(error) or (left := left - 1) < -has_expired:
                     raise
                 self._replace(client, error)
-        return with_retries(partial(request, self._own_client()), tries)
+            else:
+                client.has_worked = True
+                return result
 
     def _replace(self, refused: _Client, refusal: OSError) -> None:
         with self._lock:
@@ -155,7 +160,7 @@ class _Client:
     """One set of credentials, in one process. It makes each request once."""
 
     def __init__(self, filesystem: pafs.FileSystem):
-        self.filesystem, self._reading = filesystem, None
+        self.filesystem, self._reading, self.has_worked = filesystem, None, False
         self.handles: dict[str, pa.NativeFile] = {}
 
     @property
