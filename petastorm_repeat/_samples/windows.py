@@ -27,6 +27,7 @@ class Windows(Samples):
     def __init__(self, source: ParquetSource, operator: Decode, workers: Workers):
         """`operator` will decode and transform the rows, before they are put in windows."""
         self._fields, ngram = operator.fields, operator.fields.ngram
+        self._may_reorder = not operator.keeps_length  # A transform of batches may.
         known = {**self._fields.known, **{field.name: field for field in self._fields.selected}}
         check_names("group_by", ngram.group_by, known)
         # The rows by series and time, and the places in that order at which windows begin.
@@ -38,7 +39,8 @@ class Windows(Samples):
             times = checked_times(ngram, to_batch(keys.columns[name], known[name], ragged=True))
             series = [numbered(keys.columns[each], each) for each in ngram.group_by]
             self._sorted, self._starts = _find(ngram, times, series, source)
-            self._times = None if ngram.follows_series or type(operator) is Decode else times
+            needs_no_check = type(operator) is Decode or (ngram.follows_series and not self._may_reorder)
+            self._times = None if needs_no_check else times
         first = lowest = highest = last = self._sorted[self._starts]
         for step in range(1, ngram.length):
             last = self._sorted[self._starts + step]
@@ -74,10 +76,14 @@ class Windows(Samples):
 
     def _check_times(self, rows: Block, stored: np.ndarray, is_real: np.ndarray) -> None:
         name = timestamp_name(ngram := self._fields.ngram)
-        times = checked_times(
-            ngram, to_batch(rows.columns[name], self._fields.schema.fields[name], ragged=True)
-        )
-        if not np.array_equal(times[is_real], stored[is_real]):
+        field = self._fields.schema.fields.get(name)
+        times = field and checked_times(ngram, to_batch(rows.columns[name], field, ragged=True))
+        if times is None or not np.array_equal(times[is_real], stored[is_real]):
+            if self._may_reorder:
+                raise ValueError(
+                    "With an NGram, a transform of batches must keep the rows' order and their timestamps, "
+                    f"but it changed or removed {name!r}. Keep both, or use a transform of rows."
+                )
             raise ValueError(
                 f"The transform changes the timestamps {name!r}, but these windows were found by the stored "
                 "ones. Give the NGram span_row_groups=True to go by those. Or, on a plain reader, pass "

@@ -261,3 +261,13 @@ def test_the_validator_finds_the_key_and_the_padding_among_flat_steps(url):
             == 1
         )
         validator.assert_exact()
+
+
+@pytest.mark.parametrize("spans", [True, None])
+def test_a_transform_that_reorders_the_rows_of_a_series_is_refused(url, spans):
+    spec = TransformSpec(lambda table: table.sort_by([("id", "descending")]), batch_format="arrow")
+    loader = make_parquet_loader(
+        url, 4, schema_fields=NGram(STEPS, 1, "id", span_row_groups=spans), transform_spec=spec
+    )
+    with loader, pytest.raises(ValueError, match="must keep the rows' order"):
+        list(loader)
