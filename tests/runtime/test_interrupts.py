@@ -26,13 +26,21 @@ def test_a_signal_handler_gets_a_state_while_next_waits(url, pool_type):
 
     def signalling(row):
         if row["id"] == 12 and not handled.is_set():
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
-            assert handled.wait(60)
+            for _ in range(60):  # Python misses a signal that comes just before its thread begins to wait.
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+                if handled.wait(1):
+                    break
+            assert handled.is_set()
         return row
+
+    def handler(*_):
+        if not handled.is_set():
+            states.append(reader.state_dict())
+            handled.set()
 
     options = {"shuffle_row_groups": False, "reader_pool_type": pool_type}
     with make_reader(url, transform_spec=TransformSpec(signalling), **options) as reader:
-        old = signal.signal(signal.SIGUSR1, lambda *_: (states.append(reader.state_dict()), handled.set()))
+        old = signal.signal(signal.SIGUSR1, handler)
         try:
             assert ids_of(reader) == ROWS
         finally:
